@@ -1,0 +1,1 @@
+"""The ways to execute a plan. None of them knows any particular cell."""

@@ -1,0 +1,26 @@
+"""The plan on `lax.scan`: any cell, any platform, with only the recurrent work left in the loop."""
+
+from __future__ import annotations
+
+import functools
+
+from jax.extend.core import JaxprEqn
+
+from jaxrnn.plan import direct, saving, stages, totals
+from jaxrnn.plan.loop import Loop, Operands, Results
+
+
+def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
+    """The results of `loop`. They are safe for JAX's reverse mode only with `guard`."""
+    plain, products = totals.factored(loop)
+    state, outputs, _ = stages.run_staged(
+        plain, operands, _is_worth_moving, functools.partial(direct.run, guard=guard), guard=guard
+    )
+    arrays = dict(zip(map(id, plain.writes.outputs), outputs, strict=True))
+    sums = tuple(product.summed(arrays.get(id(product.left)), arrays[id(product.right)]) for product in products)
+    return Results(state, outputs[: len(loop.writes.outputs)], sums)
+
+
+def _is_worth_moving(equation: JaxprEqn) -> bool:
+    """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
+    return saving.is_expensive(equation)

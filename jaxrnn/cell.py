@@ -1,0 +1,131 @@
+"""The protocol that every layer follows: two pure methods, for one example and one step."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from flax import struct
+
+PyTree = Any
+EXTRAS = ("key", "sequence_key", "context")
+
+
+def static(**field_options: Any) -> Any:
+    """Marks a field that is not a trainable array: a size, a rate, a function.
+
+    Takes the options of `dataclasses.field`, such as `default`.
+    """
+    return struct.field(pytree_node=False, **field_options)
+
+
+class Cell(struct.PyTreeNode):
+    """A layer, written for one example and one step. Its leaves are its trainable arrays.
+
+    `__call__(state, x)` returns `(new_state, output)`. It may also declare the keyword-only
+    arguments `key`, `sequence_key` and `context`, and is given those that it declares.
+    `input_rank` is the rank of one step's input, or a pytree of ranks.
+
+    >>> class Sum(jaxrnn.Cell):
+    ...     def initial_state(self):
+    ...         return jnp.zeros(1)
+    ...     def __call__(self, state, x):
+    ...         return state + x, state + x
+    >>> jaxrnn.scan(Sum(), jnp.array([[1.0], [2.0], [3.0]]))[1].ravel().tolist()
+    [1.0, 3.0, 6.0]
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def input_rank(self) -> PyTree: ...
+
+        @property
+        def __call__(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
+
+    else:
+        input_rank = 1  # not annotated, or it would become the first field of every cell
+
+        def __call__(self, state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            raise TypeError(f"{type(self).__name__} must define __call__(self, state, x) -> (new_state, output).")
+
+    def initial_state(self) -> PyTree:
+        """The state of one example before its first step; `()` for a layer without one."""
+        return ()
+
+    def check_inputs(self, xs: PyTree, real: Callable[[], np.ndarray]) -> None:
+        """Raises if concrete inputs hold a value that this layer cannot take.
+
+        `xs` is the whole batch, and `real()` marks the steps of it that count.
+        """
+
+
+def call(layer: Cell, state: PyTree, x: PyTree, **extras: Any) -> tuple[PyTree, PyTree]:
+    """One step of `layer` for one example, giving it those of `extras` that it declares.
+
+    A wrapper of your own declares `**extras` and hands them to its inner layers through this.
+    """
+    return call_declared(layer, type(layer).__name__, (state, x), extras)
+
+
+def call_declared(function: Callable[..., Any], name: str, args: tuple[Any, ...], extras: dict[str, Any]) -> Any:
+    """`function(*args)` with the extras that it declares. One that it needs and lacks is an error."""
+    if unknown := sorted(extras.keys() - set(EXTRAS)):
+        raise TypeError(f"{name} was given the extra {unknown[0]!r}; the extras are {', '.join(EXTRAS)}.")
+    declared = declared_extras(function)
+    for extra, required in declared.items():
+        if required and extra not in extras:
+            raise TypeError(
+                f"{name} needs the extra {extra!r}, which it was not given. Pass it to scan or step; in a wrapper, "
+                "declare **extras in __call__ and use jaxrnn.call(layer, state, x, **extras)."
+            )
+    return function(*args, **{extra: extras[extra] for extra in declared if extra in extras})
+
+
+def declared_extras(function: Callable[..., Any]) -> dict[str, bool]:
+    """The extras that `function` takes, each with whether it cannot do without."""
+    if isinstance(function, Cell):
+        return _declared_by_method(type(function).__call__)
+    return _declared_by(function)
+
+
+def _declared_by(function: Any) -> dict[str, bool]:
+    parameters = inspect.signature(function).parameters.values()
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in EXTRAS}
+    return (dict.fromkeys(EXTRAS, False) if takes_all else {}) | named
+
+
+_declared_by_method = functools.lru_cache(maxsize=256)(_declared_by)
+
+
+def child_extras(extras: dict[str, Any], index: int) -> dict[str, Any]:
+    """The extras of a container's `index`th layer, whose random draws are its own."""
+    keys = {name: extras[name] for name in ("key", "sequence_key") if extras.get(name) is not None}
+    return extras | {name: jax.random.fold_in(key, index) for name, key in keys.items()}
+
+
+def check_layer(layer: Any, name: str) -> None:
+    """Raises unless `layer` is a cell whose leaves could all be trained."""
+    if not isinstance(layer, Cell):
+        raise TypeError(
+            f"{name} must be a jaxrnn.Cell, but is {layer!r}. Draw a layer with Layer.init(key, ...), "
+            "or wrap a function with jaxrnn.as_cell or jaxrnn.as_layer."
+        )
+    for path, leaf in jax.tree.leaves_with_path(layer):
+        python_integer = isinstance(leaf, int) or (getattr(leaf, "weak_type", False) and leaf.dtype.kind == "i")
+        if python_integer or not isinstance(leaf, float | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} should be an array, but is of type "
+                f"{'int' if python_integer else type(leaf).__name__}. Sizes, flags and functions are not trainable: "
+                "declare the field with `= jaxrnn.static()`."
+            )
+
+
+def has_state(layer: Cell) -> bool:
+    """Whether `layer` carries anything from step to step."""
+    return bool(jax.tree.leaves(jax.eval_shape(layer.initial_state)))

@@ -1,0 +1,1 @@
+"""The recurrent cells: one file for each, with its equations and its initialiser."""

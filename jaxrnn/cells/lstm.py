@@ -1,0 +1,74 @@
+"""Long short-term memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid
+from jax.typing import DTypeLike
+
+from jaxrnn import weights
+from jaxrnn.cell import Cell
+
+
+class LSTMState(NamedTuple):
+    """An LSTM's output `h` and memory `c`."""
+
+    h: jax.Array
+    c: jax.Array
+
+
+def open_forget_gate(key: jax.Array, shape: tuple[int], dtype: DTypeLike) -> jax.Array:
+    """A bias of 1 for the forget gate and 0 for the others, so that a new LSTM remembers."""
+    return jnp.repeat(jnp.array([0, 1, 0, 0], dtype), shape[0] // 4)
+
+
+class LSTM(Cell):
+    """The LSTM of Hochreiter and Schmidhuber (1997), with the forget gate of Gers et al. (2000).
+
+        i, f, g, o = x U + h W + b
+        c' = sigmoid(f) c + sigmoid(i) tanh(g)
+        h' = sigmoid(o) tanh(c')
+
+    The state is `LSTMState(h, c)` and the output is h.
+
+    >>> cell = jaxrnn.LSTM.init(jax.random.key(0), 3, 8)
+    >>> state, ys = jaxrnn.scan(cell, jnp.ones((2, 5, 3)))
+    >>> state.c.shape, ys.shape
+    ((2, 8), (2, 5, 8))
+    """
+
+    input_weight: jax.Array  # (in, 4H)
+    state_weight: jax.Array  # (H, 4H)
+    bias: jax.Array | None = None  # (4H,)
+
+    @classmethod
+    def init(
+        cls,
+        key: jax.Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        input_init: weights.Initializer = weights.GLOROT,
+        state_init: weights.Initializer = weights.ORTHOGONAL,
+        bias_init: weights.Initializer = open_forget_gate,
+    ) -> LSTM:
+        initializers = input_init, state_init, bias_init if use_bias else None
+        return cls(*weights.draw_gates(cls.__name__, key, 4, input_size, hidden_size, initializers, dtype))
+
+    def initial_state(self) -> LSTMState:
+        zeros = jnp.zeros(len(self.state_weight), weights.widened(self))
+        return LSTMState(zeros, zeros)
+
+    def __call__(self, state: LSTMState, x: jax.Array) -> tuple[LSTMState, jax.Array]:
+        weights.check_input(self, x, self.input_weight)
+        output_type = weights.promoted(self, x)
+        cell, (h, c), x = weights.cast((self, state, x), weights.widened(self, state, x))
+        i, f, g, o = jnp.split(weights.affine(x, cell.input_weight, cell.bias) + h @ cell.state_weight, 4)
+        c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
+        h = sigmoid(o) * jnp.tanh(c)
+        return LSTMState(h, c), h.astype(output_type)

@@ -1,0 +1,1 @@
+"""Layers without a recurrence of their own, and the containers that compose cells."""

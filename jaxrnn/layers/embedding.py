@@ -1,0 +1,54 @@
+"""A table of vectors, looked up by id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrnn import indices, weights
+from jaxrnn.cell import Cell, PyTree
+
+NORMAL = jax.nn.initializers.normal(1.0)
+
+
+class Embedding(Cell):
+    """y = table[id]. An id outside the table is an error, or gives NaN when it is traced.
+
+    >>> layer = jaxrnn.Embedding.init(jax.random.key(0), 10, 4)
+    >>> jaxrnn.scan(layer, jnp.array([[3, 1, 4]]))[1].shape
+    (1, 3, 4)
+    """
+
+    table: jax.Array  # (vocabulary_size, size)
+
+    input_rank = 0
+
+    @classmethod
+    def init(
+        cls,
+        key: jax.Array,
+        vocabulary_size: int,
+        size: int,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        table_init: weights.Initializer = NORMAL,
+    ) -> Embedding:
+        weights.check_sizes(cls.__name__, vocabulary_size=vocabulary_size, size=size)
+        return cls(weights.draw(table_init, key, (vocabulary_size, size), dtype))
+
+    def check_inputs(self, xs: PyTree, real: Callable[[], np.ndarray]) -> None:
+        fix = "Enlarge the vocabulary, or mark padding with lengths or mask."
+        indices.check_range("Embedding ids", xs, len(self.table), fix, real)
+
+    def __call__(self, state: tuple[()], x: jax.Array) -> tuple[tuple[()], jax.Array]:
+        x = jnp.asarray(x)
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(f"Embedding takes integer ids, but got {x.dtype}. Use Linear for real-valued inputs.")
+        if x.ndim == 0:
+            self.check_inputs(x, lambda: np.array(True))
+        rows = jnp.asarray(self.table).at[indices.as_index(x)]
+        return state, rows.get(mode="fill", fill_value=float("nan"), wrap_negative_indices=False)

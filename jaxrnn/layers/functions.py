@@ -1,0 +1,117 @@
+"""Cells made from plain functions, and so from the modules of other libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrnn.cell import Cell, PyTree, call_declared, static
+
+
+@jax.tree_util.register_static
+class Constant:
+    """A leaf of `params` that is not an array, hidden in the tree's structure."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and type(self.value) is type(other.value) and self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _hide_constants(params: PyTree) -> PyTree:
+    arrays = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, arrays) else Constant(leaf), params)
+
+
+def _show_constants(params: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: leaf.value if isinstance(leaf, Constant) else leaf,
+        params,
+        is_leaf=lambda node: isinstance(node, Constant),
+    )
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class FunctionCell(Cell):
+    """What `as_cell` returns."""
+
+    params: PyTree
+    step: Callable[..., tuple[PyTree, PyTree]] = static()
+    start: Callable[[PyTree], PyTree] = static()
+    input_rank: PyTree = static(default=1)
+
+    def initial_state(self) -> PyTree:
+        return self.start(_show_constants(self.params))
+
+    def __call__(self, state: PyTree, x: PyTree, **extras: Any) -> tuple[PyTree, PyTree]:
+        return call_declared(self.step, _name(self.step), (_show_constants(self.params), state, x), extras)
+
+
+class FunctionLayer(Cell):
+    """What `as_layer` returns."""
+
+    params: PyTree
+    apply: Callable[..., PyTree] = static()
+    input_rank: PyTree = static(default=1)
+
+    def __call__(self, state: tuple[()], x: PyTree, **extras: Any) -> tuple[tuple[()], PyTree]:
+        return state, call_declared(self.apply, _name(self.apply), (_show_constants(self.params), x), extras)
+
+
+def as_cell(
+    step: Callable[..., tuple[PyTree, PyTree]],
+    params: PyTree,
+    start: Callable[[PyTree], PyTree],
+    *,
+    input_rank: PyTree = 1,
+) -> FunctionCell:
+    """A cell from `step(params, state, x) -> (state, y)` and `start(params) -> state`.
+
+    `step` may declare extras. The leaves of `params` that are not arrays are static.
+
+    >>> decay = jaxrnn.as_cell(lambda w, h, x: (w * h + x,) * 2, jnp.array(0.5), lambda w: 0.0, input_rank=0)
+    >>> jaxrnn.scan(decay, jnp.ones(3))[1].tolist()
+    [1.0, 1.5, 1.75]
+    """
+    for name, function in ("step", step), ("start", start):
+        if not callable(function):
+            raise TypeError(f"as_cell(step, params, start): {name} must be a function, but is {function!r}.")
+    return FunctionCell(_hide_constants(params), step, start, input_rank)
+
+
+def as_layer(apply: Callable[..., PyTree], params: PyTree, *, input_rank: PyTree = 1) -> FunctionLayer:
+    """A layer without a state from `apply(params, x) -> y`, which may declare extras.
+
+    >>> scale = jaxrnn.as_layer(lambda w, x: w * x, jnp.array([2.0, 3.0]))
+    >>> jaxrnn.step(scale, jnp.ones(2))[1].tolist()
+    [2.0, 3.0]
+    """
+    if not callable(apply):
+        raise TypeError(f"as_layer(apply, params): apply must be a function, but is {apply!r}.")
+    return FunctionLayer(_hide_constants(params), apply, input_rank)
+
+
+def _apply_callable(function: Callable[..., PyTree], x: PyTree, **extras: Any) -> PyTree:
+    return call_declared(function, _name(function), (x,), extras)
+
+
+def wrap_function(layer: Any) -> Any:
+    """A plain function or a callable pytree as a layer whose input rank is unknown; anything else as it is."""
+    if isinstance(layer, type):
+        raise TypeError(f"{layer.__name__} is a class, not a layer. Draw one with {layer.__name__}.init(key, ...).")
+    if isinstance(layer, Cell) or not callable(layer):
+        return layer
+    return as_layer(_apply_callable, layer, input_rank=None)

@@ -1,0 +1,167 @@
+"""A loop's reverse-mode derivative: a forward loop that saves some values, and a backward loop that reads them.
+
+Both come from JAX's own derivative of the step, so a cell's custom rules hold and nobody writes one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jaxrnn.plan import equations as eq
+from jaxrnn.plan import saving
+from jaxrnn.plan.equations import Atom, Equations
+from jaxrnn.plan.loop import Arrays, Loop, Operands, Results, keep, spread
+from jaxrnn.plan.stages import Runner
+
+# Linear maps that commute with the sum over steps, and so can wait until it is done.
+DEFERRED = {"add_any", "transpose", "reshape", "squeeze", "convert_element_type"}
+LARGEST_TERM = 4096  # elements of a weight's gradient that is stored for every step, since it is no product
+
+
+class NoDerivative(Exception):
+    """The step has no backward loop worth running, and JAX should differentiate the plain loop."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Derivative:
+    """`forward` is `loop` with the saved values after its outputs. `backward` reads, in each group:
+
+    weights   the loop's weights, then the cotangents of its totals
+    rows      the loop's rows
+    state     the cotangents of the state, then the sums so far of the rows' cotangents
+    inputs    the loop's inputs, the outputs of `forward`, then the cotangents of the loop's outputs
+    """
+
+    loop: Loop
+    varied: Operands  # flags
+    forward: Loop
+    backward: Loop
+    deferred: Equations  # from the backward totals to the cotangents of the weights
+    weight_cotangents: tuple[Atom, ...]
+
+    def pull_back(self, operands: Operands, outputs: Arrays, cotangents: Results, run: Runner) -> Operands:
+        """The cotangents of the varied operands. `cotangents` has the inexact results', with None for zero."""
+        loop, backward = self.loop, self.backward
+        state_count, known_inputs = len(cotangents.state), len(operands.inputs) + len(outputs)
+
+        def filled(var: Var, value: Any, *axes: int) -> jax.Array:
+            return zeros(var, *axes) if value is None else value
+
+        # An output's cotangent of zero is the same at every step, so it is read as a weight.
+        given = [value is not None for value in cotangents.outputs]
+        present, absent = (keep(backward.reads.inputs[known_inputs:], [g == side for g in given]) for side in (1, 0))
+        reads = backward.reads._replace(
+            weights=(*backward.reads.weights, *absent), inputs=(*backward.reads.inputs[:known_inputs], *present)
+        )
+        totals = map(filled, backward.reads.weights[len(operands.weights) :], cotangents.totals)
+        state = cotangents.state + (None,) * (len(reads.state) - state_count)
+        arrays = Operands(
+            (*operands.weights, *totals, *map(zeros, absent)),
+            operands.rows,
+            tuple(filled(var, value, loop.batch) for var, value in zip(reads.state, state, strict=True)),
+            (*operands.inputs, *outputs, *keep(cotangents.outputs, given)),
+            operands.live,
+        )
+        results = run(backward.replace(reads=reads), arrays)
+        sums = dict(zip(backward.writes.totals, results.totals, strict=True))
+        state = spread(results.state[:state_count], map(eq.is_inexact, loop.reads.state))
+        weights = eq.evaluate(self.deferred, sums, self.weight_cotangents)
+        return Operands(weights, results.state[state_count:], keep(state, self.varied.state), results.outputs)
+
+    def __repr__(self) -> str:
+        return f"Derivative({self.loop})"
+
+
+def zeros(atom: Atom, *axes: int) -> jax.Array:
+    """Zeros for `atom` with `axes` in front, varying over the same devices."""
+    array = jnp.zeros((*axes, *atom.aval.shape), atom.aval.dtype)
+    varying = tuple(atom.aval.manual_axis_type.varying)
+    return jax.lax.pcast(array, varying, to="varying") if varying else array
+
+
+def differentiate(loop: Loop, varied: Operands) -> Derivative:
+    """The derivative with respect to the operands flagged in `varied`."""
+    traced = _trace_both_ways(loop, varied._replace(state=tuple(map(eq.is_inexact, loop.reads.state))))
+    reads, cotangents, sums = traced.arguments
+    writes, pulled = traced.results
+    primal, adjoint = eq.partition(traced.equations, (*cotangents.flat(), *sums))
+    deferred, totals = _defer(traced.equations, pulled.weights)
+    backward_writes = Results((*pulled.state, *pulled.rows), pulled.inputs, totals)
+    adjoint = eq.needed(adjoint, backward_writes.flat())
+
+    # What is constant in time is never saved: the backward loop computes it again, once.
+    _, in_time = eq.partition(primal, (*reads.state, *reads.inputs))
+    returned = eq.variables(writes.outputs)
+    saved = saving.choose(in_time, reads.state, returned, eq.read_by(adjoint, backward_writes.flat()))
+    forward_writes = writes._replace(outputs=(*writes.outputs, *saved))
+    forward = loop.replace(equations=eq.needed(primal, forward_writes.flat()), reads=reads, writes=forward_writes)
+
+    # A stored value takes over its variable, and any equation that also wrote it writes elsewhere.
+    changing, stored = eq.written_by(in_time) | eq.variables(reads.state), {}
+    for position, atom in enumerate(forward_writes.outputs):
+        is_new = isinstance(atom, Var) and atom in changing and atom not in stored
+        stored[atom if is_new else Var(atom.aval)] = position
+    recomputed = [e.replace(outvars=[Var(v.aval) if v in stored else v for v in e.outvars]) for e in primal]
+    backward = loop.replace(
+        equations=eq.needed([*recomputed, *adjoint], backward_writes.flat()),
+        reads=Operands(
+            (*reads.weights, *cotangents.totals),
+            reads.rows,
+            (*cotangents.state, *sums),
+            (*reads.inputs, *stored, *cotangents.outputs),
+        ),
+        writes=backward_writes,
+        reverse=not loop.reverse,
+    )
+    return Derivative(loop, varied, forward, backward, deferred, pulled.weights)
+
+
+def _trace_both_ways(loop: Loop, varied: Operands) -> eq.Traced:
+    flags = varied._replace(live=None).flat()
+    inexact = tuple(map(eq.is_inexact, loop.writes.flat()))
+
+    def both_ways(reads: Operands, cotangents: Results, sums: Arrays) -> tuple[Results, Operands]:
+        def step(chosen: Operands) -> tuple[Arrays, Arrays]:
+            known = loop.bound(reads) | dict(zip(keep(loop.reads.flat(), flags), chosen.flat(), strict=True))
+            writes = eq.evaluate(loop.equations, known, loop.writes.flat())
+            return keep(writes, inexact), writes
+
+        _, pull_back, writes = jax.vjp(step, Operands(*map(keep, reads[:4], varied)), has_aux=True)
+        (pulled,) = pull_back(cotangents.flat())
+        return loop.results(writes), pulled._replace(rows=tuple(map(jnp.add, sums, pulled.rows)))
+
+    cotangents = Results(*(tuple(filter(eq.is_inexact, group)) for group in loop.writes))
+    arguments = loop.reads, cotangents, keep(loop.reads.rows, varied.rows)
+    try:
+        traced = eq.trace(both_ways, *jax.tree.map(lambda atom: eq.abstract(atom.aval), arguments))
+    except (ValueError, NotImplementedError) as error:  # as for a while loop, which forward mode may still pass
+        raise NoDerivative(f"its step has no reverse-mode derivative ({error})") from error
+    if traced.constants.keys() & eq.read_by(traced.equations, jax.tree.leaves(traced.results)).keys():
+        raise NoDerivative("a custom derivative rule in it closes over an array")
+    if any(equation.effects for equation in traced.equations):
+        raise NoDerivative("its derivative has a side effect")
+    return traced
+
+
+def _defer(equations: Equations, cotangents: tuple[Atom, ...]) -> tuple[Equations, tuple[Var, ...]]:
+    """Splits the weights' cotangents into terms to sum over the steps, and what is done to the sums."""
+    makers, deferred, terms = eq.written_by(equations), dict[int, Any](), dict[Var, None]()
+    pending = list(eq.variables(cotangents))
+    while pending:
+        var = pending.pop()
+        maker = makers.get(var)
+        name = maker.primitive.name if maker else None
+        is_linear = maker and name in DEFERRED and all(isinstance(a, Var) and eq.is_inexact(a) for a in maker.invars)
+        if maker and is_linear:
+            deferred[id(maker)] = maker
+            pending += maker.invars
+        elif name != "dot_general" and var.aval.ndim > 1 and var.aval.size > LARGEST_TERM:
+            raise NoDerivative(f"the gradient of a weight of shape {var.aval.shape} comes from {name}, not a matmul")
+        else:
+            terms[var] = None
+    return tuple(equation for equation in equations if id(equation) in deferred), tuple(terms)

@@ -1,0 +1,90 @@
+"""A loop run as it is written, with `vmap` and `lax.scan`: the meaning of padding, for every back end.
+
+A masked step is computed and then discarded. Discarding is enough for values and for forward mode, but
+reverse mode would multiply the step's derivative by zero, and that derivative may be NaN. With `guard`,
+a masked step therefore repeats a real step of the same row, cut off from every gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn.masks import select
+from jaxrnn.plan import equations as eq
+from jaxrnn.plan.loop import Arrays, Loop, Operands, Results
+
+
+def run(loop: Loop, operands: Operands, *, guard: bool) -> Results:
+    """The results of a loop that has no totals."""
+    weights, rows, start, inputs, live = operands
+    guard = guard and live is not None
+    spare_state = start
+    if guard:
+        weights, rows = guard_weights(weights, live), _lend_to_empty_rows(rows, live)
+        inputs = _repeat_first_step(inputs, live, loop.reverse)
+        spare_state = jax.lax.stop_gradient(_lend_to_empty_rows(start, live))
+
+    def one(rows: Arrays, state: Arrays, inputs: Arrays) -> Results:
+        known = loop.bound(Operands(weights, rows, state, inputs))
+        return loop.results(eq.evaluate(loop.equations, known, loop.writes.flat()))
+
+    batched = jax.vmap(one, axis_size=loop.batch)
+
+    def step(state: Arrays, item: tuple[Arrays, jax.Array | None]) -> tuple[Arrays, Arrays]:
+        inputs, live = item
+        new_state, outputs, _ = batched(rows, _choose(live, state, spare_state) if guard else state, inputs)
+        return _choose(live, new_state, state), _choose(live, outputs)
+
+    items = swap((inputs, live))
+    if loop.steps == 1:
+        state, outputs = step(start, jax.tree.map(lambda array: array[0], items))
+        return Results(state, tuple(output[:, None] for output in outputs))
+    if not start and not any(equation.effects for equation in loop.equations):
+        if loop.time_major:
+            outputs = swap(jax.vmap(lambda inputs: batched(rows, (), inputs).outputs, axis_size=loop.steps)(items[0]))
+        else:
+            in_time = jax.vmap(one, (None, None, 0), axis_size=loop.steps)
+            outputs = jax.vmap(in_time, axis_size=loop.batch)(rows, (), inputs).outputs
+        return Results((), _choose(live, outputs))
+    state, outputs = jax.lax.scan(step, start, items, length=loop.steps, reverse=loop.reverse)
+    return Results(state, swap(outputs))
+
+
+def swap(tree: Any) -> Any:
+    """Exchanges the batch and time axes."""
+    return jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1), tree)
+
+
+def guard_weights(weights: Arrays, live: jax.Array) -> Arrays:
+    """Stops the gradient of `weights` if no step at all is real."""
+    return tuple(jnp.where(live.any(), w, jax.lax.stop_gradient(w)) if eq.is_inexact(w) else w for w in weights)
+
+
+def _choose(mask: jax.Array | None, chosen: Arrays, others: Iterable[Any] | None = None) -> Arrays:
+    if mask is None:
+        return chosen
+    return tuple(select(mask, *pair) for pair in zip(chosen, others or [None] * len(chosen), strict=True))
+
+
+def _lend_to_empty_rows(rows: Arrays, live: jax.Array) -> Arrays:
+    occupied = live.any(1)
+    lender = jnp.arange(len(occupied)) == occupied.argmax()
+
+    def lend(array: jax.Array) -> jax.Array:
+        if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+            return array
+        # A masked sum, since indexing a sharded batch would gather all of it.
+        loan = select(lender, jax.lax.stop_gradient(array), None).sum(0, keepdims=True).astype(array.dtype)
+        return select(occupied, array, loan)
+
+    return tuple(map(lend, rows))
+
+
+def _repeat_first_step(inputs: Arrays, live: jax.Array, reverse: bool) -> Arrays:
+    first = live.shape[1] - 1 - live[:, ::-1].argmax(1) if reverse else live.argmax(1)
+    spares = _lend_to_empty_rows(tuple(jax.vmap(lambda row, t: row[t])(array, first) for array in inputs), live)
+    return _choose(live, inputs, [jax.lax.stop_gradient(spare)[:, None] for spare in spares])
