@@ -1,0 +1,39 @@
+"""Settings for every test: strict promotion, four CPU devices, and no randomness that differs between runs."""
+
+import sys
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent))  # for `import catalog`, `import oracles` and `import support`
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.option.importmode = "importlib"  # so that two folders may hold files of one name
+    config.addinivalue_line("markers", "standard_promotion: runs with JAX's default rank and dtype promotion")
+    config.addinivalue_line("markers", "float64: runs with 64-bit types enabled")
+
+
+@pytest.fixture(autouse=True)
+def _marked_settings(request):
+    """Changes the global settings, since JAX's context managers do not reach other threads."""
+    changes = {}
+    if request.node.get_closest_marker("standard_promotion"):
+        changes |= {"jax_numpy_rank_promotion": "allow", "jax_numpy_dtype_promotion": "standard"}
+    if request.node.get_closest_marker("float64"):
+        changes |= {"jax_enable_x64": True}
+    before = {name: getattr(jax.config, name) for name in changes}
+    for name, value in changes.items():
+        jax.config.update(name, value)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
