@@ -53,6 +53,14 @@ class Cell(struct.PyTreeNode):
         def __call__(self, state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             raise TypeError(f"{type(self).__name__} must define __call__(self, state, x) -> (new_state, output).")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**{"repr": False} | options)  # a dataclass's own would print every weight
+
+    def __repr__(self) -> str:
+        from jaxrnn.printing import render  # which imports this module
+
+        return render(self)
+
     def initial_state(self) -> PyTree:
         """The state of one example before its first step; `()` for a layer without one."""
         return ()

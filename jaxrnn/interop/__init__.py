@@ -1,0 +1,1 @@
+"""Weights and states from and to other libraries."""
