@@ -1,0 +1,6 @@
+"""Races jaxrnn's public API against other libraries. Start with `python -m benchmarks --help`.
+
+`suites` lists `problems`; each of the `contenders` turns a problem into entries; `race` checks that
+they agree and has `timing` time them; `footprint` measures memory and compile time in fresh
+processes; `table` and `chart` show what came out.
+"""

@@ -1,0 +1,20 @@
+"""What a contender hands in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    """One way for one contender to solve one problem. The fastest entry of a column stands for it.
+
+    `call` is what is timed, and returns only when the device has finished. `read` turns its first
+    result into a tree of arrays in the problem's own layout. `prepare` compiles without running.
+    """
+
+    column: str
+    variant: str
+    call: Callable[[], Any]
+    read: Callable[[Any], Any]
+    prepare: Callable[[], Any] = lambda: None
