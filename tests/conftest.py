@@ -1,5 +1,6 @@
 """Settings for every test: strict promotion, four CPU devices, and no randomness that differs between runs."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -12,6 +13,13 @@ sys.path.insert(0, str(Path(__file__).parent))  # for `import catalog`, `import 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+if "XLA_FLAGS" not in os.environ:  # XLA_FLAGS="" runs the tests on fully optimised code
+    # Nearly all the time goes into compiling tiny programs, and these flags make that two to four times as quick.
+    older = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + older
+    jax.device_get(jax.jit(abs)(1))  # XLA reads its flags once, so subprocesses need not inherit them
+    del os.environ["XLA_FLAGS"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
