@@ -22,9 +22,7 @@ from jax.interpreters import partial_eval as pe
 from jaxrnn.backends import cpu, scan
 from jaxrnn.plan import derivative, stages
 from jaxrnn.plan import equations as eq
-from jaxrnn.plan.loop import Loop, Operands, Results, keep, spread
-
-Levels = tuple[tuple[int, tuple[int | None, ...]], ...]  # each level's size and in_axes
+from jaxrnn.plan.loop import Levels, Loop, Operands, Results, keep, spread, under
 
 loop_p = core.Primitive("jaxrnn_loop")
 linear_p = core.Primitive("jaxrnn_linearised_loop")
@@ -45,14 +43,8 @@ def _bind(loop: Loop, operands: Operands, backend: str) -> Results:
     return loop.results(loop_p.bind(*operands.flat(), loop=loop, backend=backend, levels=()))
 
 
-def _under(levels: Levels, function: Callable[..., Any]) -> Callable[..., Any]:
-    for size, axes in levels:
-        function = jax.vmap(function, axes, axis_size=size)
-    return function
-
-
 def _plain(*arrays: jax.Array, loop: Loop, levels: Levels, guard: bool = False) -> tuple[jax.Array, ...]:
-    return _under(levels, lambda *arrays: scan.run(loop, loop.operands(arrays), guard=guard).flat())(*arrays)
+    return under(levels, lambda *arrays: scan.run(loop, loop.operands(arrays), guard=guard).flat())(*arrays)
 
 
 def _result_types(loop: Loop, levels: Levels) -> list[Any]:
@@ -125,7 +117,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop, backend
     def forward(*arrays: jax.Array) -> Results:
         return run(plan.forward, loop.operands(arrays), backend)
 
-    full = _under(levels, forward)(*primals)
+    full = under(levels, forward)(*primals)
     results = full._replace(outputs=full.outputs[: len(loop.writes.outputs)]).flat()
     tangents = tuple(
         _to_all_levels(t, levels, index) for t, index in zip(tangents, keep(range(len(varied)), varied), strict=True)
@@ -137,7 +129,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop, backend
 
 def _to_all_levels(array: jax.Array, levels: Levels, index: int) -> jax.Array:
     """Broadcasts operand `index` along the levels that do not map it."""
-    return _under(tuple((size, (axes[index],)) for size, axes in levels), lambda array: array)(array)
+    return under(tuple((size, (axes[index],)) for size, axes in levels), lambda array: array)(array)
 
 
 def _jvp_of(
@@ -163,7 +155,7 @@ def _linear_plain(*arrays: jax.Array, plan: derivative.Derivative, backend: str,
         results, tangents = _jvp_of(plain, primals, tangents, plan.varied.flat())
         return keep(tangents, map(eq.is_inexact, results))
 
-    return _under(levels, tangents_out)(*arrays)
+    return under(levels, tangents_out)(*arrays)
 
 
 def _linear_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -186,7 +178,7 @@ def _transpose(
         ).flat()
 
     given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
-    pulled = _under(tuple((size, (0, *axes[: len(known)])) for size, axes in levels), pull_back)(given, *known)
+    pulled = under(tuple((size, (0, *axes[: len(known)])) for size, axes in levels), pull_back)(given, *known)
     return [None] * len(known) + [
         p if ad.is_undefined_primal(t) else None for p, t in zip(pulled, tangents, strict=True)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jaxrnn.plan import equations as eq
 from jaxrnn.plan.equations import Atom, Equations
 
 Arrays = tuple[jax.Array, ...]
+Levels = tuple[tuple[int, tuple[int | None, ...]], ...]  # the size and in_axes of nested vmaps, innermost first
 
 
 class Operands(NamedTuple):
@@ -89,6 +90,13 @@ class Loop:
 
     def __repr__(self) -> str:
         return f"Loop({self.batch} rows, {self.steps} steps: {' '.join(e.primitive.name for e in self.equations)})"
+
+
+def under(levels: Levels, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under a `vmap` for each level."""
+    for size, axes in levels:
+        function = jax.vmap(function, axes, axis_size=size)
+    return function
 
 
 def keep(values: Iterable[Any], flags: Iterable[bool]) -> tuple[Any, ...]:

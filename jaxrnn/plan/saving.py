@@ -40,7 +40,9 @@ def choose(
     edges |= {(index[var] + 1, sink): UNCUTTABLE for var in wanted if var in index}
     for equation in equations:
         starts = [index[var] + 1 for var in eq.variables(equation.invars) if var in index]
-        starts = [source] if is_expensive(equation) else starts
+        # A recomputed operand may differ in its last bit from the maximum that it was saved as.
+        is_equality = equation.primitive.name in ("eq", "ne") and len(starts) == 2
+        starts = [source] if is_equality or is_expensive(equation) else starts
         edges |= {(start, index[var]): UNCUTTABLE for start in starts for var in equation.outvars}
     if not edges:
         return []

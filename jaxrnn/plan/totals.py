@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.equations import Atom
@@ -31,13 +33,13 @@ class Product(NamedTuple):
         return jax.lax.dot_general(left, right, numbers, **options)  # type: ignore[arg-type]
 
 
-def factored(loop: Loop) -> tuple[Loop, tuple[Product, ...]]:
-    """`loop` with no totals, and with their distinct factors after its outputs."""
+def factored(loop: Loop, splits: Callable[[JaxprEqn], bool] = bool) -> tuple[Loop, tuple[Product, ...]]:
+    """`loop` with no totals, and their distinct factors after its outputs. `splits` says which dots to take apart."""
     makers = eq.written_by(loop.equations)
     products = []
     for total in loop.writes.totals:
         maker = makers.get(total) if eq.variables([total]) else None
-        is_product = maker is not None and maker.primitive.name == "dot_general"
+        is_product = maker is not None and maker.primitive.name == "dot_general" and splits(maker)
         products.append(Product(*maker.invars, maker.params) if maker and is_product else Product(None, total, {}))
     factors = {id(atom): atom for product in products for atom in product[:2] if atom is not None}
     writes = Results(loop.writes.state, (*loop.writes.outputs, *factors.values()))

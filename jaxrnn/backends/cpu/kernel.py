@@ -1,0 +1,152 @@
+"""The code for a program: the task that takes its rows through all their steps, a chunk at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from jaxrnn.backends.cpu import matmul, passes, schedule
+from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, FLOATS, INT, INT32, Code, Pointer, Record, Value, define
+from jaxrnn.backends.cpu.program import COUNTS, LIVE, ORDER, SIZES, Buffer, Matmul, Place, Program, Stage, Total
+from jaxrnn.backends.cpu.target import Target
+from jaxrnn.backends.cpu.threads import Array, Sizes
+
+
+def emit(program: Program, target: Target, name: str, runtime: str) -> ir.Module:
+    """A module whose function `name` is an FFI handler. The runtime's functions begin with `runtime`."""
+    module = ir.Module()
+    with define(module, f"{name}_task", ADDRESS, INT, INT, ADDRESS) as task:
+        _Task(task, program, target, runtime).emit()
+    with define(module, name, ADDRESS, result=ADDRESS) as code:
+        code.give(code.call(f"{runtime}run", code.arguments[0], task.function, result=ADDRESS))
+    return module
+
+
+def total_shape(total: Total, lanes: int) -> tuple[int, int]:
+    """A task's share of a total, with its columns padded to whole vectors."""
+    return total.left.width if total.left else 1, -(-total.right.width // lanes) * lanes
+
+
+class _Task:
+    def __init__(self, code: Code, program: Program, target: Target, runtime: str) -> None:
+        self.code, self.program, self.runtime = code, program, runtime
+        self.real, self.lanes = FLOATS[program.itemsize], target.lanes(program.itemsize)
+        arrays, self.task, worker, self.team = code.arguments
+        self.arrays = Record(arrays, Array)
+        self.sizes = sizes = Record(self.arrays[SIZES].data, Sizes)
+        self.group = self.task // sizes.parts
+        table = self.array(program.scratch_index + 1, worker, INT32)
+        self.schedule = schedule.attach(code, sizes, self.array(LIVE, self.group, BYTE).address, table.address)
+        self.positions, self.owners = self.schedule.positions.to(INT), self.schedule.owners.to(INT)
+        self.product = code.record(matmul.Product)
+        self.one = code.allocate(self.real)
+        self.one[0] = 1.0
+
+        free = self.array(program.scratch_index, worker)
+        self.scratch: dict[Buffer, Pointer] = {}
+        states = [state for _, state, _ in program.states]
+        for buffer in *states, *map(_next, states), *program.temporaries:
+            self.scratch[buffer] = free
+            free += (sizes.capacity if buffer.place is Place.CHUNK else sizes.rows) * self.pitch(buffer)
+        self.bases = {index: self.array(index, self.group) for index in range(COUNTS + 1, program.scratch_index)}
+        self.bases |= {total.index: self.array(total.index, self.task) for total in program.totals}
+
+    def array(self, index: int, entry: Value, element: ir.Type | None = None) -> Pointer:
+        return self.arrays[index].data.to(element or self.real) + entry * self.arrays[index].stride
+
+    def pitch(self, buffer: Buffer) -> int:
+        return buffer.pitch(self.program.itemsize)
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> Value:
+        return self.code.call(self.runtime + name, *arguments, **options)
+
+    def emit(self) -> None:
+        code, program, sizes = self.code, self.program, self.sizes
+        for total in program.totals:
+            height, width = total_shape(total, self.lanes)
+            schedule.clear(code, self.bases[total.index].address, height * width * program.itemsize)
+        with code.loop(sizes.blocks) as block:
+            first = (self.task % sizes.parts * sizes.blocks + block) * sizes.rows
+            order, counts = (self.array(index, self.group, INT32) + first for index in (ORDER, COUNTS))
+            self.call("begin", self.schedule.set(order=order, counts=counts))
+            with code.loop(self.schedule.rows) as row:
+                for start, state, _ in program.states:
+                    self.copy(self.scratch[state] + row * self.pitch(state), self.by_row(start, order[row]), state)
+            self.chunks()
+            with code.loop(self.schedule.rows) as row:
+                for _, state, final in program.states:
+                    last = self.states(counts[row])[state]
+                    self.copy(self.by_row(final, order[row]), last + row * self.pitch(state), state)
+            for output in program.outputs:
+                self.call("clear_masked", self.schedule, self.bases[output.index], output.width * program.itemsize)
+
+    def by_row(self, buffer: Buffer, index: Value) -> Pointer:
+        return self.bases[buffer.index] + index * buffer.width
+
+    def copy(self, destination: Pointer, source: Pointer, buffer: Buffer) -> None:
+        self.code.call("memcpy", destination, source, buffer.width * self.program.itemsize, result=ADDRESS)
+
+    def states(self, rounds: Value) -> dict[Buffer, Pointer]:
+        """Where the state and the next state are after `rounds`."""
+        places, is_even = {}, (rounds & 1) == 0
+        for _, state, _ in self.program.states:
+            for one, other in (state, _next(state)), (_next(state), state):
+                places[one] = is_even.choose(self.scratch[one].address, self.scratch[other].address).to(self.real)
+        return places
+
+    def chunks(self) -> None:
+        code, program = self.code, self.program
+        rounds, done = code.variable(0), code.variable(0)
+
+        def has_chunk() -> Value:
+            rounds.value = self.call("next_chunk", self.schedule, result=INT)
+            return rounds.value > 0
+
+        with code.repeat(has_chunk):
+            slots, widths, first = self.schedule.slots, self.schedule.widths.to(INT), code.variable(0)
+            self.stage(program.before, 0, slots, {})
+            with code.loop(rounds.value) as index:
+                width = widths[index]
+                self.stage(program.during, first.value, width, self.states(done.value))
+                first.value += width
+                done.value += 1
+            self.stage(program.after, 0, slots, {})
+            for total in program.totals:
+                self.accumulate(total, slots)
+
+    def stage(self, stage: Stage, first: Any, rows: Value, states: dict[Buffer, Pointer]) -> None:
+        """Runs `stage` on `rows` rows, which have the slots from `first` on."""
+
+        def row_of(buffer: Buffer, row: Any) -> Pointer:
+            if buffer.is_scratch:
+                index = first + row if buffer.place is Place.CHUNK else row
+                return (states.get(buffer) or self.scratch[buffer]) + index * self.pitch(buffer)
+            if buffer.place is Place.WEIGHT:
+                return self.bases[buffer.index]
+            return self.by_row(buffer, (self.owners if buffer.place is Place.ROW else self.positions)[first + row])
+
+        for item in stage:
+            if isinstance(item, Matmul):
+                vector, panel = item.vector, matmul.PANEL * self.lanes
+                self.product.set(a=row_of(vector.buffer, 0) + vector.offset, a_row=self.pitch(vector.buffer), a_depth=1)
+                self.product.set(b=row_of(item.weight, 0), b_depth=panel, b_panel=panel * item.depth)
+                self.product.set(c=row_of(item.result, 0), c_row=self.pitch(item.result), adds=0)
+                self.multiply(rows, item.depth, item.result.width)
+            else:
+                with self.code.loop(rows) as row:
+                    passes.emit(self.code, item, lambda buffer: row_of(buffer, row), self.real, self.lanes)  # noqa: B023
+
+    def accumulate(self, total: Total, slots: Value) -> None:
+        (height, width), left, right = total_shape(total, self.lanes), total.left, total.right
+        self.product.set(a=self.scratch[left] if left else self.one, a_row=1, a_depth=self.pitch(left) if left else 0)
+        self.product.set(b=self.scratch[right], b_depth=self.pitch(right), b_panel=matmul.PANEL * self.lanes)
+        self.product.set(c=self.bases[total.index], c_row=width, adds=1)
+        self.multiply(height, slots, width)
+
+    def multiply(self, rows: Any, depth: Any, width: int) -> None:
+        self.call("multiply", self.team, self.product.set(rows=rows, depth=depth, vectors=-(-width // self.lanes)))
+
+
+def _next(state: Buffer) -> Buffer:
+    return Buffer(Place.NEXT, state.index, state.width)

@@ -1,0 +1,110 @@
+"""Calling a kernel from JAX: packing its operands, ordering the rows, and unpacking its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn.backends.cpu import division, engine, kernel, matmul, schedule, target, threads, translate
+from jaxrnn.backends.cpu.program import Place, Weight
+from jaxrnn.plan.loop import Levels, Loop, Results, under
+
+INLINED_VECTORS = 128  # a recurrent matmul this small costs less than the call that would do it
+INLINED_ROWS = 3
+
+
+def run(loop: Loop, levels: Levels, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """The flat results of `loop`, mapped over `levels`."""
+    processor, groups = target.host(), math.prod(size for size, _ in levels)
+    program = translate.translate(loop)
+    lanes, dtype = processor.lanes(program.itemsize), np.dtype(f"float{8 * program.itemsize}")
+    shares = division.divide(program, lanes, groups, loop.batch, loop.steps, target.cores())
+    if shares.rows <= INLINED_ROWS:
+        program = translate.translate(loop, INLINED_VECTORS * lanes)
+
+    weights, rows, state, inputs, live = loop.operands(
+        _grouped(array, levels, index) for index, array in enumerate(arrays)
+    )
+    strides = (1, loop.batch) if loop.time_major else (loop.steps, 1)
+    sizes = dict(shares._asdict(), groups=groups, steps=loop.steps, row_stride=strides[0], time_stride=strides[1])
+    sizes |= {"reverse": loop.reverse, "masked": live is not None}
+    operands = [
+        np.array([[sizes[name] for name in threads.SIZES]], np.int32),
+        np.ones((1, 1), bool) if live is None else live,
+        *_row_order(live, loop, shares),
+        *(array.astype(dtype) for array in (*rows, *state, *(_in_memory_order(loop, array) for array in inputs))),
+        *(_prepared(weights[weight.source].astype(dtype), weight, lanes) for weight in program.weights),
+    ]
+
+    timed = (loop.steps, loop.batch) if loop.time_major else (loop.batch, loop.steps)
+    scratch = shares.rows * program.scratch_width(Place.STATE, Place.ROUND) + shares.capacity * program.scratch_width(
+        Place.CHUNK
+    )
+    shapes = Results(
+        tuple((groups, loop.batch, *var.aval.shape) for var in loop.reads.state),
+        tuple((groups, *timed, *atom.aval.shape) for atom in loop.writes.outputs),
+        tuple((groups * shares.parts, *kernel.total_shape(total, lanes)) for total in program.totals),
+    )
+    types = [
+        jax.ShapeDtypeStruct(shape, dtype) for shape in (*shapes.flat(), (shares.workers, scratch + 2 * target.LINE))
+    ]
+    table = 2 * schedule.table_size(shares.rows, shares.capacity) + target.LINE
+    types.append(jax.ShapeDtypeStruct((shares.workers, table), np.int32))
+    state, outputs, totals = loop.results(jax.ffi.ffi_call(engine.register(program, processor), types)(*operands))
+
+    results = Results(
+        state,
+        tuple(_in_memory_order(loop, output) for output in outputs),
+        tuple(
+            array.reshape(groups, shares.parts, *array.shape[1:])
+            .sum(1)[..., : total.right.width]
+            .reshape(groups, *atom.aval.shape)
+            for array, total, atom in zip(totals, program.totals, loop.writes.totals, strict=True)
+        ),
+    )
+    leading = [size for size, _ in reversed(levels)]
+    like = loop.writes._replace(state=loop.reads.state).flat()
+    return tuple(
+        array.reshape(*leading, *array.shape[1:]).astype(atom.aval.dtype)
+        for array, atom in zip(results.flat(), like, strict=True)
+    )
+
+
+def _grouped(array: jax.Array, levels: Levels, index: int) -> jax.Array:
+    """Operand `index` with one leading axis: of all groups, or of size 1 if they share it."""
+    own = tuple((size, (axes[index],)) for size, axes in levels)
+    if all(axis is None for _, (axis,) in own):
+        return array[None]
+    return jax.lax.collapse(under(own, lambda array: array)(array), 0, len(levels))
+
+
+def _in_memory_order(loop: Loop, array: jax.Array) -> jax.Array:
+    return array.swapaxes(1, 2) if loop.time_major else array
+
+
+def _row_order(live: jax.Array | None, loop: Loop, shares: division.Division) -> Sequence[Any]:
+    """Each task's rows and their numbers of live steps, longest first, and dealt out so that tasks take equally long."""
+    spare = shares.parts * shares.blocks * shares.rows - loop.batch
+    if live is None:
+        order = np.arange(loop.batch + spare, dtype=np.int32)[None]
+        return order, np.where(order < loop.batch, loop.steps, -1).astype(np.int32)
+    counts = jnp.pad(live.sum(2, dtype=jnp.int32), ((0, 0), (0, spare)), constant_values=-1)
+    negated, order = jax.lax.sort_key_val(-counts, jax.lax.broadcasted_iota(jnp.int32, counts.shape, 1))
+    return [array.reshape(len(array), -1, shares.parts).swapaxes(1, 2) for array in (order, -negated)]
+
+
+def _prepared(array: jax.Array, weight: Weight, lanes: int) -> jax.Array:
+    if weight.contracted is None:
+        return array
+    axes = [axis + 1 for axis in weight.contracted]
+    depth, panel = math.prod(array.shape[axis] for axis in axes), matmul.PANEL * lanes
+    matrix = jnp.moveaxis(array, axes, range(1, len(axes) + 1)).reshape(len(array), depth, -1)
+    if not weight.packed:
+        return matrix
+    matrix = jnp.pad(matrix, ((0, 0), (0, 0), (0, -matrix.shape[2] % panel)))
+    return matrix.reshape(len(array), depth, -1, panel).swapaxes(1, 2)
