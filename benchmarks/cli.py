@@ -46,6 +46,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     for unknown in sorted(set(options.suites) - SUITES.keys()):
         parser.error(f"there is no suite {unknown!r}; choose from {', '.join(SUITES)}")
+    if not options.seconds >= 0:
+        parser.error("--seconds cannot be negative")
     try:
         options.lengths = sentences.read_lengths(options.conllu) if options.conllu else sentences.typical_lengths()
     except (OSError, ValueError) as error:

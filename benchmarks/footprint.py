@@ -89,7 +89,7 @@ def _measure(probe: Probe, column: str) -> tuple[float, float, int | None]:
             _first_entry(column, dataclasses.replace(probe.problem, steps=2)).call()
         entry = _first_entry(column, probe.problem)
         compiling = _duration(entry.prepare)
-        growth = _watch_memory(column)
+        growth = watch_memory(column)
         running = _duration(entry.call)
         peak_bytes = growth()
         return compiling + running, statistics.median(timing.turn(entry.call) for _ in range(3)), peak_bytes
@@ -105,7 +105,7 @@ def _duration(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _watch_memory(column: str) -> Callable[[], int | None]:
+def watch_memory(column: str) -> Callable[[], int | None]:
     """Returns a function that says how far memory has risen, at its highest, since this call."""
     gc.collect()
     if jax.default_backend() == "cpu":

@@ -22,7 +22,7 @@ TRIALS = 15
 @functools.cache
 def flops_per_second(dtype: str) -> float:
     """A CPU computes half precision in float32, so it is held to that peak."""
-    return _cpu_peak(dtype == "float64") if jax.default_backend() == "cpu" else _matmul_peak(dtype)
+    return cpu_peak(dtype == "float64") if jax.default_backend() == "cpu" else _matmul_peak(dtype)
 
 
 def _best_time(call: Callable[[], object]) -> float:
@@ -40,7 +40,7 @@ def _matmul_peak(dtype: str, size: int = 8192) -> float:
         return 2 * size**3 / _best_time(lambda: multiply(matrix, matrix).block_until_ready())
 
 
-def _cpu_peak(double: bool, iterations: int = 10_000_000) -> float:
+def cpu_peak(double: bool, iterations: int = 10_000_000) -> float:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = binding.get_host_cpu_features()

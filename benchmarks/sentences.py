@@ -26,7 +26,7 @@ def read_lengths(path: Path) -> list[int]:
 
 def typical_lengths() -> list[int]:
     """Lengths like those of the English Web Treebank's training set: 16 words on average, with a long tail."""
-    return (1 + np.random.default_rng(0).negative_binomial(1.7, 0.1, 10_000)).tolist()
+    return (1 + np.random.default_rng(2).negative_binomial(1.7, 0.1, 10_000)).tolist()
 
 
 def batches(lengths: list[int], count: int, size: int) -> tuple[tuple[int, ...], ...]:

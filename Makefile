@@ -1,0 +1,52 @@
+# Each target installs what it needs into $(VENV), and again whenever pyproject.toml changes.
+# ARGS goes to the command that it runs: make bench ARGS="grid --only lstm"
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# This release of torch is the one that results are compared with. Any from 2.9 on will do: make peers TORCH=torch
+TORCH ?= torch==2.13.0
+
+.PHONY: help demo test soak bench peers lint
+
+help:
+	@echo "make demo    train a character language model (ARGS=FILE for your own text)"
+	@echo "make test    run the tests; those that need a peer are skipped until 'make peers'"
+	@echo "make soak    run the back ends' long randomised tests"
+	@echo "make bench   install the peers and race them (ARGS=--help for the suites)"
+	@echo "make peers   install torch, ONNX Runtime and Keras"
+	@echo "make lint    check style and types"
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/language_model.py $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+soak: $(VENV)/.has-test
+	JAXRNN_SOAK=1 $(BIN)/python -m pytest tests/backends $(ARGS)
+
+# A peer that has no build for this machine is skipped by name, so failing to install it stops nothing.
+bench: $(VENV)/.has-bench
+	-@$(MAKE) --no-print-directory --silent peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+peers: $(VENV)/.has-peers
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "jaxrnn needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-peers: PINNED = "$(TORCH)"
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) $(PINNED) --editable ".[$*]"
+	@touch $@
