@@ -25,6 +25,21 @@ def open_forget_gate(key: jax.Array, shape: tuple[int], dtype: DTypeLike) -> jax
     return jnp.repeat(jnp.array([0, 1, 0, 0], dtype), shape[0] // 4)
 
 
+def empty_state(cell: Cell, output_size: int, memory_size: int) -> LSTMState:
+    dtype = weights.widened(cell)
+    return LSTMState(jnp.zeros(output_size, dtype), jnp.zeros(memory_size, dtype))
+
+
+def remember(c: jax.Array, i: jax.Array, f: jax.Array, g: jax.Array) -> jax.Array:
+    """The new memory, from the old and the gates before their activations."""
+    return sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
+
+
+def reveal(c: jax.Array, o: jax.Array) -> jax.Array:
+    """What the output gate shows of the memory."""
+    return sigmoid(o) * jnp.tanh(c)
+
+
 class LSTM(Cell):
     """The LSTM of Hochreiter and Schmidhuber (1997), with the forget gate of Gers et al. (2000).
 
@@ -61,14 +76,11 @@ class LSTM(Cell):
         return cls(*weights.draw_gates(cls.__name__, key, 4, input_size, hidden_size, initializers, dtype))
 
     def initial_state(self) -> LSTMState:
-        zeros = jnp.zeros(len(self.state_weight), weights.widened(self))
-        return LSTMState(zeros, zeros)
+        return empty_state(self, len(self.state_weight), len(self.state_weight))
 
     def __call__(self, state: LSTMState, x: jax.Array) -> tuple[LSTMState, jax.Array]:
-        weights.check_input(self, x, self.input_weight)
-        output_type = weights.promoted(self, x)
-        cell, (h, c), x = weights.cast((self, state, x), weights.widened(self, state, x))
+        cell, (h, c), x, output_type = weights.prepared(self, state, x)
         i, f, g, o = jnp.split(weights.affine(x, cell.input_weight, cell.bias) + h @ cell.state_weight, 4)
-        c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
-        h = sigmoid(o) * jnp.tanh(c)
+        c = remember(c, i, f, g)
+        h = reveal(c, o)
         return LSTMState(h, c), h.astype(output_type)

@@ -78,9 +78,6 @@ class Frozen(Cell):
     def value(self) -> PyTree:
         return jax.tree.map(lambda a: jnp.array(a) if isinstance(a, np.ndarray) else a, self._contents.tree())
 
-    def __repr__(self) -> str:
-        return f"Frozen({self._contents.tree()!r})"
-
     # As an array.
 
     @property
@@ -89,6 +86,9 @@ class Frozen(Cell):
 
     def __len__(self) -> int:
         return len(self._contents.tree())
+
+    def __jax_array__(self) -> jax.Array:
+        return self.value
 
     def __bool__(self) -> bool:
         return True  # or Python would ask a frozen layer for its length
