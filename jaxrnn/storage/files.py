@@ -35,7 +35,8 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     writer = Writer()
     structure = json.dumps(writer.describe(tree), allow_nan=False, separators=(",", ":"))
     metadata = {"format": "jaxrnn", "version": str(VERSION), "structure": structure}
-    if len(structure) > MAX_HEADER_BYTES or _header_size(data := _serialised(writer, metadata)) > MAX_HEADER_BYTES:
+    too_long = len(structure) > MAX_HEADER_BYTES  # checked first, since safetensors has a limit of its own
+    if too_long or _header_size(data := safetensors.numpy.save(writer.tensors, metadata)) > MAX_HEADER_BYTES:
         raise ValueError(
             f"Cannot save {path}: describing the tree takes more than the {MAX_HEADER_BYTES} bytes allowed. "
             "Hold long lists of numbers as arrays, and stack many small arrays into one."
@@ -69,10 +70,6 @@ def _checked_path(signature: str, path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{signature}: path must be a string or a Path, but is of type {type(path).__name__}.")
     return os.fspath(path)
-
-
-def _serialised(writer: Writer, metadata: dict[str, str]) -> bytes:
-    return safetensors.numpy.save(writer.tensors, metadata)
 
 
 def _header_size(data: bytes) -> int:

@@ -13,11 +13,39 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
+from jaxrnn.cells.lru import LRUState
+from jaxrnn.cells.slstm import SLSTMState
 from jaxrnn.interop import merges
 
 CLASSES: dict[str, type] = {
-    name: getattr(jaxrnn, name)
-    for name in "Elman LSTM GRU LSTMState Linear Embedding Dropout Stack Bidirectional Residual WithState Frozen".split()
+    "Elman": jaxrnn.Elman,
+    "GRU": jaxrnn.GRU,
+    "IndRNN": jaxrnn.IndRNN,
+    "LRU": jaxrnn.LRU,
+    "LSTM": jaxrnn.LSTM,
+    "LayerNormLSTM": jaxrnn.LayerNormLSTM,
+    "MinGRU": jaxrnn.MinGRU,
+    "MinLSTM": jaxrnn.MinLSTM,
+    "PeepholeLSTM": jaxrnn.PeepholeLSTM,
+    "ProjectedLSTM": jaxrnn.ProjectedLSTM,
+    "SLSTM": jaxrnn.SLSTM,
+    "Bidirectional": jaxrnn.Bidirectional,
+    "Dropout": jaxrnn.Dropout,
+    "Embedding": jaxrnn.Embedding,
+    "Frozen": jaxrnn.Frozen,
+    "LayerNorm": jaxrnn.LayerNorm,
+    "Linear": jaxrnn.Linear,
+    "RecurrentDropout": jaxrnn.RecurrentDropout,
+    "Residual": jaxrnn.Residual,
+    "Stack": jaxrnn.Stack,
+    "Tied": jaxrnn.Tied,
+    "WeightDrop": jaxrnn.WeightDrop,
+    "Window": jaxrnn.Window,
+    "WithState": jaxrnn.WithState,
+    "Zoneout": jaxrnn.Zoneout,
+    "LSTMState": jaxrnn.LSTMState,
+    "LRUState": LRUState,
+    "SLSTMState": SLSTMState,
 }
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

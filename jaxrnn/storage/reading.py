@@ -110,9 +110,10 @@ def _leaf(node: Any, kind: str | None, like: Any, path: Path, static: bool) -> A
     # A count that starts as a Python number is an array after a compiled step, and either may stand for the other.
     numbers = _is_number(value) and (_is_number(like) or (parts.is_array(like) and not like.shape))
     is_data = not static and (numbers or type(value) is type(like) is str)
-    if like is NO_TEMPLATE or is_data or describe_leaf(like.item() if isinstance(like, np.generic) else like) == node:
-        return value
-    _mismatch(path, _shown(value), _shown(like))
+    setting = like.item() if isinstance(like, np.generic) else like
+    if like is not NO_TEMPLATE and not is_data and describe_leaf(setting) != node:
+        _mismatch(path, _shown(value), _shown(like))
+    return value
 
 
 def _children(node: dict[str, Any], kind: str, path: Path) -> dict[Any, Any]:
