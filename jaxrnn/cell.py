@@ -12,7 +12,8 @@ import numpy as np
 from flax import struct
 
 PyTree = Any
-EXTRAS = ("key", "sequence_key", "context")
+KEYS = ("key", "sequence_key", "batch_key")
+EXTRAS = (*KEYS, "context")
 
 
 def static(**field_options: Any) -> Any:
@@ -27,7 +28,8 @@ class Cell(struct.PyTreeNode):
     """A layer, written for one example and one step. Its leaves are its trainable arrays.
 
     `__call__(state, x)` returns `(new_state, output)`. It may also declare the keyword-only
-    arguments `key`, `sequence_key` and `context`, and is given those that it declares.
+    arguments `key` (new at each step), `sequence_key` (one for a row), `batch_key` (one for all rows)
+    and `context`, and is given those that it declares.
     `input_rank` is the rank of one step's input, or a pytree of ranks.
 
     >>> class Sum(jaxrnn.Cell):
@@ -113,7 +115,7 @@ _declared_by_method = functools.lru_cache(maxsize=256)(_declared_by)
 
 def child_extras(extras: dict[str, Any], index: int) -> dict[str, Any]:
     """The extras of a container's `index`th layer, whose random draws are its own."""
-    keys = {name: extras[name] for name in ("key", "sequence_key") if extras.get(name) is not None}
+    keys = {name: extras[name] for name in KEYS if extras.get(name) is not None}
     return extras | {name: jax.random.fold_in(key, index) for name, key in keys.items()}
 
 

@@ -177,7 +177,8 @@ def normalised(layer: Cell, given: Given, layout: Layout, reverse: bool) -> Batc
         live, resets = within if live is None else live & within, None if resets is None else resets & within
     keys = None if given.key is None else Keys.split(_as_key(given.key), batch, steps)
     context = jax.tree.map(layout.rows_in, given.context)
-    course = Course(live, resets, context, keys, batch, steps, given.mask is not None, reverse, layout.time_major)
+    edges = None if resets is None else (resets, jnp.concatenate([resets[:, 1:], jnp.zeros_like(resets[:, :1])], 1))
+    course = Course(live, edges, context, keys, batch, steps, given.mask is not None, reverse, layout.time_major)
     state = jax.tree.map(layout.rows_in, starting_state(layer, layout.batch, given.state))
     return Batch(state, jax.tree.map(layout.steps_in, given.xs), course, valid)
 

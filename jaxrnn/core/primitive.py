@@ -92,8 +92,8 @@ def _context_obstacle(context: Any) -> str | None:
     return "XLA would gather a sharded batch for it; use explicit mesh axes or shard_map" if is_split else None
 
 
-def refusal(reason: str) -> ValueError:
-    return ValueError(f'backend="kernel" cannot run this layer, because {reason}. backend="auto" runs it on lax.scan.')
+def refusal(reason: str, backend: str = "kernel") -> ValueError:
+    return ValueError(f'backend="{backend}" cannot run this layer, because {reason}. backend="auto" runs any layer.')
 
 
 NOT_CPU = "there is a kernel only for CPUs"
@@ -237,7 +237,8 @@ batching.primitive_batchers[linear_p] = _batch_linear
 # Unused results
 
 
-def _prune(used: Sequence[bool], equation: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
+    equation = rest[-1]  # newer versions of JAX pass more before it
     if not any(used):
         return [False] * len(equation.invars), None
     loop, reads, writes = equation.params["loop"].pruned(used)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrnn.backends import cpu, scan
+from jaxrnn.backends import cpu, parallel, scan
 from jaxrnn.cell import Cell, PyTree
 from jaxrnn.core import arguments, primitive, running, tracing
 from jaxrnn.core.course import Course
@@ -18,7 +18,7 @@ from jaxrnn.plan.loop import Loop, Operands, Results
 
 
 class Entry(NamedTuple):
-    """One layer. A back end is "kernel", "scan" or "reference", or "xla" for a layer that needs no loop."""
+    """One layer. A back end is one that `scan` takes, or "xla" for a layer that needs no loop."""
 
     path: str
     layer: str
@@ -49,19 +49,19 @@ def explain(layer: Cell, xs: PyTree, **options: Any) -> Report:
     """
     given, fixed = running.sort_options("explain", xs, options)
     given = arguments.check_values(layer, given, True, fixed.time_major)
-    entries = []
+    entries: dict[str, Entry] = {}
 
     def leaf(path: str, cell: Cell, state: PyTree, xs: PyTree, course: Course, last: bool) -> tuple[PyTree, PyTree]:
         def record(loop: Loop, operands: Operands) -> Results:
             if not path.endswith(")"):  # a merge or a skip is no layer of the user's
-                entries.append(Entry(path, type(cell).__name__, *_choice(loop, operands, fixed.backend)))
+                entries[path] = Entry(path, type(cell).__name__, *_choice(loop, operands, fixed.backend))
             return direct.run(loop, operands, guard=False)
 
         return tracing.run_cell(cell, state, xs, course, record, last)
 
     running.check_layer(layer, "layer")
     jax.eval_shape(functools.partial(running.run, options=fixed, leaf=leaf), layer, given)
-    return Report(tuple(entries))
+    return Report(tuple(entries.values()))
 
 
 def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str]:
@@ -69,8 +69,10 @@ def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str
         return "xla", "xla", "it has no state, so all steps run at once"
     if reason := "it was asked for" if backend == "reference" else running.plan_obstacle(loop):
         return "reference", "reference", reason
-    if backend == "scan":
-        return "scan", "scan", "it was asked for"
+    if backend == "parallel" and (reason := parallel.obstacle(loop)):
+        raise primitive.refusal(reason, backend)
+    if backend in ("scan", "parallel"):
+        return backend, backend, "it was asked for"
     if jax.default_backend() != "cpu":
         return "scan", "scan", primitive.NOT_CPU
     ((loop, operands),) = _bound_loops(loop, operands)

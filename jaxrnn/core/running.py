@@ -10,15 +10,16 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxrnn import masks
+from jaxrnn.backends import parallel
 from jaxrnn.cell import Cell, PyTree, check_layer
-from jaxrnn.core import arguments, primitive, tracing
+from jaxrnn.core import arguments, primitive, sharding, tracing
 from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
 from jaxrnn.core.walk import Leaf, Walk
 from jaxrnn.plan import direct
 from jaxrnn.plan.loop import Loop, Operands, Results
 
-Backend = Literal["auto", "kernel", "scan", "reference"]
+Backend = Literal["auto", "kernel", "scan", "parallel", "reference"]
 
 
 class Options(NamedTuple):
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     reverse: bool = False
     time_major: bool = False
     backend: Backend = "auto"
+    checkpoint: bool | int = False
     last: bool = False
     timed: bool = True
 
@@ -44,6 +46,7 @@ def scan(
     time_major: bool = False,
     key: jax.Array | None = None,
     backend: Backend = "auto",
+    checkpoint: bool | int = False,
 ) -> tuple[PyTree, PyTree]:
     """Runs `layer` over sequences, and returns `(final_state, outputs)`.
 
@@ -59,7 +62,9 @@ def scan(
         context: what is constant for a row, leading with [*batch], for the layers that declare it.
         reverse: reads the pieces from last to first, each from its end.
         key: turns on dropout and other random draws.
-        backend: "kernel", "scan", "reference", or "auto" for the fastest that is right.
+        backend: "kernel", "scan", "parallel", "reference", or "auto" for the fastest that is right.
+        checkpoint: a gradient keeps only the state between blocks of about sqrt(time) steps, or of this
+            many, and runs each block again.
 
     >>> cell = jaxrnn.GRU.init(jax.random.key(0), 3, 8)
     >>> state, ys = jaxrnn.scan(cell, jnp.ones((2, 5, 3)), lengths=jnp.array([5, 2]))
@@ -67,7 +72,7 @@ def scan(
     (True, False)
     """
     given = Given(xs, state, lengths, mask, resets, context, key)
-    return _call(layer, given, checked_options(reverse, time_major, backend))
+    return _call(layer, given, checked_options(reverse, time_major, backend, checkpoint))
 
 
 def step(
@@ -119,10 +124,14 @@ def initial_state(layer: Cell, batch_shape: int | Sequence[int] = ()) -> PyTree:
     return arguments.starting_state(layer, tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,))
 
 
-def checked_options(reverse: bool = False, time_major: bool = False, backend: Backend = "auto") -> Options:
+def checked_options(
+    reverse: bool = False, time_major: bool = False, backend: Backend = "auto", checkpoint: bool | int = False
+) -> Options:
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {', '.join(map(repr, get_args(Backend)))}, but is {backend!r}.")
-    return Options(bool(reverse), bool(time_major), backend)
+    if not isinstance(checkpoint, int) or checkpoint < 0:
+        raise ValueError(f"checkpoint must be True, False or the number of steps in a block, but is {checkpoint!r}.")
+    return Options(bool(reverse), bool(time_major), backend, checkpoint)
 
 
 def sort_options(name: str, xs: PyTree, options: dict[str, Any]) -> tuple[Given, Options]:
@@ -147,13 +156,21 @@ def run(layer: Cell, given: Given, options: Options, leaf: Leaf) -> Any:
     """What `scan`, `step` and `encode` trace, with `leaf` running each layer."""
     check_layer(layer, "layer")
     layout = arguments.find_layout(layer, given.xs, options.timed, options.time_major)
-    state, xs, course, valid = arguments.normalised(layer, given, layout, options.reverse)
-    state, ys = (Walk(leaf) if options.timed else leaf)("layer", layer, state, xs, course, options.last)
-    if valid is not None:
-        state, ys = jax.tree.map(functools.partial(masks.spoil, valid), (state, ys))
-    if options.last:
-        return jax.tree.map(lambda y: layout.rows_out(y[:, 0]), ys)
-    return jax.tree.map(layout.rows_out, state), jax.tree.map(layout.steps_out, ys)
+    walker = Walk(leaf, options.checkpoint) if options.timed else leaf
+
+    def walk(layer: Cell, state: PyTree, xs: PyTree, course: Course) -> tuple[PyTree, PyTree]:
+        return walker("layer", layer, state, xs, course, options.last)
+
+    def whole(layer: Cell, given: Given, walk: sharding.Walker) -> tuple[PyTree, PyTree]:
+        state, xs, course, valid = arguments.normalised(layer, given, layout, options.reverse)
+        state, ys = walk(layer, state, xs, course)
+        if valid is not None:
+            state, ys = jax.tree.map(functools.partial(masks.spoil, valid), (state, ys))
+        outputs = (lambda y: layout.rows_out(y[:, 0])) if options.last else layout.steps_out
+        return jax.tree.map(layout.rows_out, state), jax.tree.map(outputs, ys)
+
+    results = sharding.run_sharded(whole, layer, given, layout, walk, options.last)
+    return results[1] if options.last else results
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -169,6 +186,10 @@ def _run_leaf(layer: Cell, state: PyTree, xs: PyTree, course: Course, last: bool
 def _run_loop(loop: Loop, operands: Operands, backend: Backend) -> Results:
     if backend == "reference" or not loop.reads.state:
         return direct.run(loop, operands, guard=True)
+    if backend == "parallel":
+        if reason := plan_obstacle(loop) or parallel.obstacle(loop):
+            raise primitive.refusal(reason, backend)
+        return parallel.run(loop, operands)
     if reason := plan_obstacle(loop):
         if backend == "kernel":
             raise primitive.refusal(reason)

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn import weights
-from jaxrnn.cell import Cell, PyTree, call, declared_extras
+from jaxrnn.cell import KEYS, Cell, PyTree, call, declared_extras
 from jaxrnn.core.course import Course
 from jaxrnn.masks import select
 from jaxrnn.plan import equations as eq
-from jaxrnn.plan.derivative import zeros
 from jaxrnn.plan.loop import Loop, Operands, Results
 from jaxrnn.plan.stages import Runner
 
@@ -21,7 +20,7 @@ from jaxrnn.plan.stages import Runner
 def run_cell(cell: Cell, state: PyTree, xs: PyTree, course: Course, run: Runner, last: bool) -> tuple[PyTree, PyTree]:
     """Traces `cell` and has `run` execute it. With `last`, the outputs have only the last step that was read."""
     restarts, ends_restarted = course.restarts() if jax.tree.leaves(state) else (None, None)
-    keys = course.keys if declared_extras(cell).keys() & {"key", "sequence_key"} else None
+    keys = course.keys if declared_extras(cell).keys() & set(KEYS) else None
     varying = _varying_axes((cell, state, xs, course))
     rows, inputs = _vary(((course.context, keys and keys.rows), (xs, restarts, keys and keys.times)), varying)
     # Under shard_map a weight's gradient must be summed over the shards, which is the transpose of this cast.
@@ -32,7 +31,7 @@ def run_cell(cell: Cell, state: PyTree, xs: PyTree, course: Course, run: Runner,
         (context, row_keys), (x, restart, time) = row, item
         if restart is not None:
             state = jax.tree.map(lambda old, new: jnp.where(restart, jnp.asarray(new, old.dtype), old), state, initial)
-        extras = keys.extras(row_keys, time) if keys else {"key": None, "sequence_key": None}
+        extras = keys.extras(row_keys, time) if keys else dict.fromkeys(KEYS)
         returned = call(cell, state, x, **extras, **({} if course.context is None else {"context": context}))
         new_state, y = _checked(type(cell).__name__, state, returned)
         return _vary((jax.tree.map(_widened, state, new_state), jax.tree.map(jnp.asarray, y)), varying)
@@ -56,7 +55,7 @@ def run_cell(cell: Cell, state: PyTree, xs: PyTree, course: Course, run: Runner,
 
 def _all_outputs(loop: Loop, operands: Operands, run: Runner) -> Results:
     if loop.batch == 0 or loop.steps == 0:
-        return Results(operands.state, tuple(zeros(atom, loop.batch, loop.steps) for atom in loop.writes.outputs))
+        return Results(operands.state, tuple(eq.zeros(atom, loop.batch, loop.steps) for atom in loop.writes.outputs))
     return run(loop, operands)
 
 
@@ -67,7 +66,7 @@ def _last_outputs(loop: Loop, operands: Operands, run: Runner) -> Results:
         reads=loop.reads._replace(state=(*loop.reads.state, *(eq.Var(atom.aval) for atom in outputs))),
         writes=Results((*loop.writes.state, *outputs), ()),
     )
-    start = *operands.state, *(zeros(atom, loop.batch) for atom in outputs)
+    start = *operands.state, *(eq.zeros(atom, loop.batch) for atom in outputs)
     state = _all_outputs(carried, operands._replace(state=start), run).state
     return Results(state[:count], tuple(output[:, None] for output in state[count:]))
 

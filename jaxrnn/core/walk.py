@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxrnn.cell import Cell, PyTree, has_state
+from jaxrnn.core import blocks
 from jaxrnn.core.course import Course
 from jaxrnn.layers.bidirectional import Bidirectional
+from jaxrnn.layers.frozen import Frozen, thawed
 from jaxrnn.layers.functions import as_layer
 from jaxrnn.layers.stack import Stack
 from jaxrnn.layers.wrappers import Residual, add_skip
@@ -19,13 +23,16 @@ from jaxrnn.layers.wrappers import Residual, add_skip
 Leaf = Callable[[str, Cell, PyTree, PyTree, Course, bool], tuple[PyTree, PyTree]]
 
 
+LONGEST_BLOCK = 8192  # steps; on sequences of several blocks, what passes between layers is not kept whole
+
+
 def is_plain(layer: Cell, container: type[Cell]) -> bool:
     """Whether `layer` is such a container. A subclass with a step of its own is a cell like any other."""
     return type(layer).__call__ is container.__call__
 
 
 def has_two_directions(layer: Cell) -> bool:
-    nodes = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, Bidirectional))
+    nodes = jax.tree.leaves(thawed(layer), is_leaf=lambda node: isinstance(node, Bidirectional))
     return any(isinstance(node, Bidirectional) for node in nodes)
 
 
@@ -34,8 +41,27 @@ class Walk:
     """With `last`, a walk returns one step: that which `encode` describes."""
 
     leaf: Leaf
+    checkpoint: bool | int = False
 
     def __call__(self, path: str, layer: Cell, state: PyTree, xs: PyTree, course: Course, last: bool) -> Any:
+        size = self._block_size(layer, course.steps)
+        if size is None:
+            return self._whole(path, layer, state, xs, course, last)
+        run = functools.partial(Walk(self.leaf)._whole, path, layer, last=last)
+        return blocks.in_blocks(jax.checkpoint(run) if self.checkpoint else run, state, xs, course, size, last)
+
+    def _block_size(self, layer: Cell, steps: int) -> int | None:
+        if not isinstance(steps, int):  # a symbolic length, as in an export
+            return None
+        if self.checkpoint:
+            size = math.isqrt(steps) + 1 if self.checkpoint is True else self.checkpoint
+        else:
+            size = LONGEST_BLOCK if is_plain(layer, Stack) and steps > 2 * LONGEST_BLOCK else steps
+        return size if size < steps and has_state(layer) and not has_two_directions(layer) else None
+
+    def _whole(self, path: str, layer: Any, state: PyTree, xs: PyTree, course: Course, last: bool) -> Any:
+        if is_plain(layer, Frozen):
+            return self(f"{path}.value", layer.layer, state, xs, course, last)
         if is_plain(layer, Stack):
             return self._stack(path, layer, state, xs, course, last)
         if last and not has_state(layer):
@@ -43,7 +69,7 @@ class Walk:
         if is_plain(layer, Bidirectional):
             return self._both_ways(path, layer, state, xs, course, last)
         if is_plain(layer, Residual) and not last:
-            state, ys = self(f"{path}.layer", layer.layer, state, xs, course, last)  # type: ignore[attr-defined]
+            state, ys = self(f"{path}.layer", layer.layer, state, xs, course, last)
             return state, self._join(f"{path} (skip)", add_skip, xs, ys, course)
         if last and has_two_directions(layer):
             raise ValueError(

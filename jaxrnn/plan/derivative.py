@@ -50,7 +50,7 @@ class Derivative:
         state_count, known_inputs = len(cotangents.state), len(operands.inputs) + len(outputs)
 
         def filled(var: Var, value: Any, *axes: int) -> jax.Array:
-            return zeros(var, *axes) if value is None else value
+            return eq.zeros(var, *axes) if value is None else value
 
         # An output's cotangent of zero is the same at every step, so it is read as a weight.
         given = [value is not None for value in cotangents.outputs]
@@ -61,7 +61,7 @@ class Derivative:
         totals = map(filled, backward.reads.weights[len(operands.weights) :], cotangents.totals)
         state = cotangents.state + (None,) * (len(reads.state) - state_count)
         arrays = Operands(
-            (*operands.weights, *totals, *map(zeros, absent)),
+            (*operands.weights, *totals, *map(eq.zeros, absent)),
             operands.rows,
             tuple(filled(var, value, loop.batch) for var, value in zip(reads.state, state, strict=True)),
             (*operands.inputs, *outputs, *keep(cotangents.outputs, given)),
@@ -75,13 +75,6 @@ class Derivative:
 
     def __repr__(self) -> str:
         return f"Derivative({self.loop})"
-
-
-def zeros(atom: Atom, *axes: int) -> jax.Array:
-    """Zeros for `atom` with `axes` in front, varying over the same devices."""
-    array = jnp.zeros((*axes, *atom.aval.shape), atom.aval.dtype)
-    varying = tuple(atom.aval.manual_axis_type.varying)
-    return jax.lax.pcast(array, varying, to="varying") if varying else array
 
 
 def differentiate(loop: Loop, varied: Operands) -> Derivative:

@@ -61,7 +61,12 @@ def swap(tree: Any) -> Any:
 
 def guard_weights(weights: Arrays, live: jax.Array) -> Arrays:
     """Stops the gradient of `weights` if no step at all is real."""
-    return tuple(jnp.where(live.any(), w, jax.lax.stop_gradient(w)) if eq.is_inexact(w) else w for w in weights)
+
+    def guarded(weight: jax.Array) -> jax.Array:
+        keeps_type = jax.typeof(live).manual_axis_type.varying <= jax.typeof(weight).manual_axis_type.varying
+        return jnp.where(live.any(), weight, jax.lax.stop_gradient(weight)) if keeps_type else weight
+
+    return tuple(guarded(weight) if eq.is_inexact(weight) else weight for weight in weights)
 
 
 def _choose(mask: jax.Array | None, chosen: Arrays, others: Iterable[Any] | None = None) -> Arrays:
@@ -84,7 +89,12 @@ def _lend_to_empty_rows(rows: Arrays, live: jax.Array) -> Arrays:
     return tuple(map(lend, rows))
 
 
-def _repeat_first_step(inputs: Arrays, live: jax.Array, reverse: bool) -> Arrays:
+def first_live(array: jax.Array, live: jax.Array, reverse: bool) -> jax.Array:
+    """Each row's entry at the live step that is read first; any entry for a row that has none."""
     first = live.shape[1] - 1 - live[:, ::-1].argmax(1) if reverse else live.argmax(1)
-    spares = _lend_to_empty_rows(tuple(jax.vmap(lambda row, t: row[t])(array, first) for array in inputs), live)
+    return jax.vmap(lambda row, time: row[time])(array, first)
+
+
+def _repeat_first_step(inputs: Arrays, live: jax.Array, reverse: bool) -> Arrays:
+    spares = _lend_to_empty_rows(tuple(first_live(array, live, reverse) for array in inputs), live)
     return _choose(live, inputs, [jax.lax.stop_gradient(spare)[:, None] for spare in spares])

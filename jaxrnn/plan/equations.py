@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 Atom = Any  # a Var or a Literal
@@ -124,13 +125,13 @@ def evaluate(equations: Iterable[JaxprEqn], known: Mapping[Var, Any], results: I
             outputs = primitive.bind(*map(read, equation.invars), **primitive.get_bind_params(equation.params))
         values.update(zip(equation.outvars, outputs if primitive.multiple_results else [outputs], strict=True))
     return tuple(
-        jax.numpy.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom] for atom in results
+        jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom] for atom in results
     )
 
 
 def is_inexact(value: Any) -> bool:
     """Whether an array, an abstract value or an atom has a derivative."""
-    return jax.numpy.issubdtype(getattr(value, "aval", value).dtype, jax.numpy.inexact)
+    return jnp.issubdtype(getattr(value, "aval", value).dtype, jnp.inexact)
 
 
 def abstract(aval: Any, leading: int = 0) -> jax.ShapeDtypeStruct:
@@ -140,3 +141,10 @@ def abstract(aval: Any, leading: int = 0) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         aval.shape[leading:], aval.dtype, weak_type=aval.weak_type, sharding=sharding, manual_axis_type=varying
     )
+
+
+def zeros(atom: Atom, *axes: int) -> jax.Array:
+    """Zeros for `atom` with `axes` in front, varying over the same devices."""
+    array = jnp.zeros((*axes, *atom.aval.shape), atom.aval.dtype)
+    varying = tuple(atom.aval.manual_axis_type.varying)
+    return jax.lax.pcast(array, varying, to="varying") if varying else array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -61,9 +62,7 @@ def run(loop: Loop, levels: Levels, *arrays: jax.Array) -> tuple[jax.Array, ...]
         state,
         tuple(_in_memory_order(loop, output) for output in outputs),
         tuple(
-            array.reshape(groups, shares.parts, *array.shape[1:])
-            .sum(1)[..., : total.right.width]
-            .reshape(groups, *atom.aval.shape)
+            _summed(array[..., : total.right.width], shares.parts).reshape(groups, *atom.aval.shape)
             for array, total, atom in zip(totals, program.totals, loop.writes.totals, strict=True)
         ),
     )
@@ -73,6 +72,11 @@ def run(loop: Loop, levels: Levels, *arrays: jax.Array) -> tuple[jax.Array, ...]
         array.reshape(*leading, *array.shape[1:]).astype(atom.aval.dtype)
         for array, atom in zip(results.flat(), like, strict=True)
     )
+
+
+def _summed(array: jax.Array, parts: int) -> jax.Array:
+    """The sum of each group's `parts`, written out, since XLA's reduction over a leading axis is many times slower."""
+    return functools.reduce(jnp.add, (jax.lax.slice_in_dim(array, part, None, parts) for part in range(parts)))
 
 
 def _grouped(array: jax.Array, levels: Levels, index: int) -> jax.Array:

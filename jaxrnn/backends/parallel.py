@@ -1,0 +1,139 @@
+"""An associative scan over time, for a step whose new state is an elementwise affine function of the old.
+
+Each step is a map `state -> slopes * state + offsets`, and maps compose. The parts of a state may mix, as
+the real and imaginary parts of a complex one do, so `slopes[i][j]` says how part j enters part i.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxrnn.masks import select
+from jaxrnn.plan import direct
+from jaxrnn.plan import equations as eq
+from jaxrnn.plan.loop import Arrays, Loop, Operands, Results
+
+LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "pvary", "select_n"}
+
+
+class NotAffine(Exception):
+    """Says how the step is not an elementwise affine function of its state."""
+
+
+class Map(NamedTuple):
+    slopes: dict[tuple[int, int], jax.Array]
+    offsets: dict[int, jax.Array]
+    ignores: dict[int, jax.Array]  # where the old state is not even read, as at a reset, so that its NaN stops there
+
+
+def obstacle(loop: Loop) -> str | None:
+    try:
+        _couplings(loop)
+    except NotAffine as error:
+        return str(error)
+    return None
+
+
+def _couplings(loop: Loop) -> list[tuple[int, int]]:
+    """The pairs (i, j) such that part j of the state reaches part i, in one step or in several."""
+    read = eq.read_by(loop.equations, loop.writes.flat())
+    carried = [index for index, var in enumerate(loop.reads.state) if var in read]
+    sources = {loop.reads.state[index]: {index} for index in carried}
+    for var in sources:
+        if not eq.is_inexact(var):
+            raise NotAffine(f"a part of its state has the type {var.aval.dtype}")
+    for equation in eq.needed(loop.equations, [loop.writes.state[index] for index in carried]):
+        stateful = [isinstance(atom, Var) and atom in sources for atom in equation.invars]
+        if any(stateful):
+            _check(equation, stateful)
+            sources[equation.outvars[0]] = set().union(*(sources.get(var, ()) for var in eq.variables(equation.invars)))
+    reach = {i: {i}.union(*(sources.get(var, ()) for var in eq.variables([loop.writes.state[i]]))) for i in carried}
+    for _ in carried:
+        reach = {i: set().union(*(reach[j] for j in reach[i])) for i in carried}
+    return [(i, j) for i in carried for j in sorted(reach[i])]
+
+
+def _check(equation: JaxprEqn, stateful: list[bool]) -> None:
+    name, result = equation.primitive.name, equation.outvars[0]
+    is_scaling = (name == "mul" and not all(stateful)) or (name == "div" and not stateful[1])
+    if not (is_scaling or name in LINEAR) or not eq.is_inexact(result):
+        raise NotAffine(f"its old state reaches the new one through {name}, which is not elementwise and affine in it")
+    if any(flag and atom.aval.shape != result.aval.shape for flag, atom in zip(stateful, equation.invars, strict=True)):
+        raise NotAffine(f"{name} broadcasts a part of its state")
+
+
+def run(loop: Loop, operands: Operands) -> Results:
+    """The results of a loop that has no totals and no `obstacle`."""
+    live, pairs = operands.live, _couplings(loop)
+    maps = _maps_of_steps(loop, operands, pairs)
+    if live is not None:  # a masked step is the identity, and its slopes and offsets came back as zeros
+        maps = maps._replace(slopes={(i, j): select(live, a, 1) if i == j else a for (i, j), a in maps.slopes.items()})
+
+    # With the starting state as a first, constant map, the offsets of the composed maps are the states.
+    constant = jax.tree.map(lambda array: jnp.zeros_like(array[:, :1]), maps)
+    start = constant._replace(offsets={i: operands.state[i][:, None] for i in maps.offsets})
+    maps = jax.tree.map(
+        lambda first, rest: jnp.concatenate([rest[:, 1:], first] if loop.reverse else [first, rest[:, :-1]], axis=1),
+        start,
+        maps,
+    )
+    states = jax.lax.associative_scan(_compose, maps, reverse=loop.reverse, axis=1).offsets if pairs else {}
+
+    reads = loop.reads._replace(state=(), inputs=(*loop.reads.inputs, *(loop.reads.state[i] for i in states)))
+    at_once = loop.replace(reads=reads, writes=Results((), loop.writes.flat()))
+    arrays = operands._replace(state=(), inputs=(*operands.inputs, *states.values()))
+    results = loop.results(direct.run(at_once, arrays, guard=True).outputs)
+    live = jnp.ones((loop.batch, loop.steps), bool) if live is None else live
+    finals = (direct.first_live(new, live, not loop.reverse) for new in results.state)
+    return results._replace(state=tuple(map(functools.partial(select, live.any(1)), finals, operands.state)))
+
+
+def _maps_of_steps(loop: Loop, operands: Operands, pairs: list[tuple[int, int]]) -> Map:
+    parts = sorted({i for i, _ in pairs})
+    writes = [loop.writes.state[i] for i in parts]
+    equations = eq.needed(loop.equations, writes)
+
+    def one_step(reads: Operands) -> Map:
+        def new_state(state: Arrays) -> dict[int, jax.Array]:
+            known = dict(zip(loop.reads._replace(state=()).flat(), reads.flat(), strict=True))
+            known |= {loop.reads.state[i]: part for i, part in zip(parts, state, strict=True)}
+            return dict(zip(parts, eq.evaluate(equations, known, writes), strict=True))
+
+        zeros = tuple(eq.zeros(loop.reads.state[i]) for i in parts)
+        offsets, linear = jax.linearize(new_state, zeros)
+        columns = {j: linear(tuple(zero + int(i == j) for i, zero in zip(parts, zeros, strict=True))) for j in parts}
+        spoiled = new_state(tuple(zero + jnp.nan for zero in zeros))
+        return Map({(i, j): columns[j][i] for i, j in pairs}, offsets, {i: ~jnp.isnan(spoiled[i]) for i in parts})
+
+    traced = eq.trace(one_step, jax.tree.map(lambda var: eq.abstract(var.aval), loop.reads._replace(state=())))
+    atoms, structure = jax.tree.flatten(traced.results)
+    (reads,) = traced.arguments
+    at_once = loop.replace(equations=traced.equations, reads=reads, writes=Results((), tuple(atoms)))
+    return structure.unflatten(direct.run(at_once, operands._replace(state=()), guard=True).outputs)
+
+
+def _compose(first: Map, second: Map) -> Map:
+    def through(i: int, earlier: dict[int, jax.Array]) -> Any:
+        reaching = [(second.slopes[i, k], value) for k, value in earlier.items() if (i, k) in second.slopes]
+        total = functools.reduce(
+            jax.lax.add, (a * select(~second.ignores[i], v, None).astype(a.dtype) for a, v in reaching)
+        )
+        return select(~second.ignores[i], total, None)
+
+    def column(j: int) -> dict[int, jax.Array]:
+        return {k: slope for (k, source), slope in first.slopes.items() if source == j}
+
+    def still_ignores(i: int) -> jax.Array:
+        sources = [first.ignores[k] for target, k in second.slopes if target == i]
+        return second.ignores[i] | functools.reduce(jnp.logical_and, sources)
+
+    return Map(
+        {(i, j): through(i, column(j)) for i, j in second.slopes},
+        {i: through(i, first.offsets) + offset for i, offset in second.offsets.items()},
+        {i: still_ignores(i) for i in second.ignores},
+    )
