@@ -16,12 +16,22 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 def cross_entropy(
-    logits: ArrayLike, targets: ArrayLike, *, mask: ArrayLike | None = None, reduction: Reduction = "mean"
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    class_weights: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
 ) -> jax.Array:
     """-sum(p * log softmax(logits)) for each step, in nats.
 
     `logits` is [..., classes]. `targets` is integer labels [...] or probabilities [..., classes]. A label
     out of range is an error, or makes the loss NaN when it is traced.
+
+    `label_smoothing` moves that share of p evenly to all classes (Szegedy et al., 2016). `class_weights`
+    [classes] multiplies each class's term. The mean still divides by the number of real steps, where
+    torch divides by the sum of their labels' weights.
 
     >>> logits = jnp.zeros((1, 3, 2))
     >>> round(float(jaxrnn.cross_entropy(logits, jnp.array([[0, 1, -1]]), mask=jnp.array([[1, 1, 0]]))), 4)
@@ -46,14 +56,32 @@ def cross_entropy(
     dtype = weights.widened(scores, () if labelled else goals)
     scores, goals = _without_masked(real, scores.astype(dtype)), _without_masked(real, goals)
     log_probabilities = jax.nn.log_softmax(scores)
+    shares = goals
     if labelled:
         chosen = jax.lax.broadcasted_iota(indices.as_index(goals).dtype, scores.shape, len(steps))
-        picked = jnp.where(chosen == indices.as_index(goals)[..., None], log_probabilities, 0)
-        losses = masks.spoil(indices.in_range(goals, classes), -picked.sum(-1))
-    else:
-        impossible = (goals == 0) & jnp.isneginf(log_probabilities)
-        losses = -(goals.astype(dtype) * jnp.where(impossible, 0, log_probabilities)).sum(-1)
-    return _reduce(losses, real, reduction)
+        shares = chosen == indices.as_index(goals)[..., None]
+    shares = _reshared(shares.astype(dtype), class_weights, label_smoothing)
+    impossible = (shares == 0) & jnp.isneginf(log_probabilities)
+    losses = -(shares * jnp.where(impossible, 0, log_probabilities)).sum(-1)
+    return _reduce(masks.spoil(indices.in_range(goals, classes), losses) if labelled else losses, real, reduction)
+
+
+def _reshared(shares: jax.Array, class_weights: ArrayLike | None, smoothing: float) -> jax.Array:
+    """What each class's log-probability is multiplied by."""
+    classes = shares.shape[-1]
+    if indices.is_concrete(smoothing) and not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is a share and must be in [0, 1], but is {smoothing}.")
+    if not indices.is_concrete(smoothing) or smoothing:
+        share = jnp.asarray(smoothing, shares.dtype)
+        shares = (1 - share) * shares + share / classes
+    if class_weights is None:
+        return shares
+    factors = jnp.asarray(class_weights, shares.dtype)
+    if factors.shape != (classes,):
+        raise ValueError(f"class_weights must have one entry a class, {(classes,)}, but has shape {factors.shape}.")
+    if indices.is_concrete(class_weights) and not all(0 <= w < math.inf for w in np.asarray(class_weights)):
+        raise ValueError("class_weights must be finite and 0 or more. Give a class that never occurs the weight 0.")
+    return shares * jnp.broadcast_to(factors, shares.shape)
 
 
 def l1_loss(
