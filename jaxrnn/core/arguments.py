@@ -70,9 +70,7 @@ def check_values(layer: Cell, given: Given, timed: bool, time_major: bool) -> Gi
     if lengths is None and mask is None and resets is None:
         layer.check_inputs(xs, lambda: np.array(True))
         return given
-    lengths, mask, resets = (
-        jnp.asarray(a) if isinstance(a, list | tuple | range) else a for a in (lengths, mask, resets)
-    )
+    lengths, mask, resets = map(_listed_as_array, (lengths, mask, resets))
     given = given._replace(lengths=lengths, mask=mask, resets=resets)
     for name, flags in ("mask", mask), ("resets", resets):
         if flags is not None:
@@ -92,6 +90,12 @@ def check_values(layer: Cell, given: Given, timed: bool, time_major: bool) -> Gi
     if indices.is_concrete((lengths, mask)):
         layer.check_inputs(xs, real)
     return given
+
+
+def _listed_as_array(value: Any) -> Any:
+    if not isinstance(value, list | tuple | range):
+        return value
+    return np.asarray(value) if indices.is_concrete(value) else jnp.asarray(value)
 
 
 def find_layout(layer: Cell, xs: PyTree, timed: bool, time_major: bool) -> Layout:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan import saving
@@ -80,6 +80,7 @@ class Derivative:
 def differentiate(loop: Loop, varied: Operands) -> Derivative:
     """The derivative with respect to the operands flagged in `varied`."""
     traced = _trace_both_ways(loop, varied._replace(state=tuple(map(eq.is_inexact, loop.reads.state))))
+    traced = traced._replace(equations=_without_transposed_products(traced))
     reads, cotangents, sums = traced.arguments
     writes, pulled = traced.results
     primal, adjoint = eq.partition(traced.equations, (*cotangents.flat(), *sums))
@@ -139,6 +140,22 @@ def _trace_both_ways(loop: Loop, varied: Operands) -> eq.Traced:
     if any(equation.effects for equation in traced.equations):
         raise NoDerivative("its derivative has a side effect")
     return traced
+
+
+def _without_transposed_products(traced: eq.Traced) -> Equations:
+    """JAX writes a weight's gradient as (b a)^T. As a b, its sum needs no transposing."""
+    makers = eq.written_by(traced.equations)
+
+    def swapped(equation: JaxprEqn) -> JaxprEqn:
+        is_swap = equation.primitive.name == "transpose" and equation.params["permutation"] == (1, 0)
+        dot = makers.get(equation.invars[0]) if is_swap and isinstance(equation.invars[0], Var) else None
+        if dot is None or dot.primitive.name != "dot_general" or any(atom.aval.ndim != 1 for atom in dot.invars):
+            return equation
+        precision = dot.params["precision"]
+        params = dict(dot.params, precision=precision[::-1] if isinstance(precision, tuple) else precision)
+        return dot.replace(invars=dot.invars[::-1], outvars=equation.outvars, params=params)
+
+    return eq.needed([*map(swapped, traced.equations)], jax.tree.leaves(traced.results))
 
 
 def _defer(equations: Equations, cotangents: tuple[Atom, ...]) -> tuple[Equations, tuple[Var, ...]]:

@@ -50,7 +50,8 @@ def run(loop: Loop, operands: Operands, *, guard: bool) -> Results:
             in_time = jax.vmap(one, (None, None, 0), axis_size=loop.steps)
             outputs = jax.vmap(in_time, axis_size=loop.batch)(rows, (), inputs).outputs
         return Results((), _choose(live, outputs))
-    state, outputs = jax.lax.scan(step, start, items, length=loop.steps, reverse=loop.reverse)
+    clock = jnp.zeros((loop.steps, 0))  # gives the length even without inputs; `length` could not be symbolic
+    state, outputs = jax.lax.scan(lambda state, item: step(state, item[0]), start, (items, clock), reverse=loop.reverse)
     return Results(state, swap(outputs))
 
 
@@ -77,7 +78,8 @@ def _choose(mask: jax.Array | None, chosen: Arrays, others: Iterable[Any] | None
 
 def _lend_to_empty_rows(rows: Arrays, live: jax.Array) -> Arrays:
     occupied = live.any(1)
-    lender = jnp.arange(len(occupied)) == occupied.argmax()
+    numbers = jax.lax.iota(jnp.int32, occupied.shape[0])
+    lender = numbers == jnp.where(occupied, numbers, -1).max()
 
     def lend(array: jax.Array) -> jax.Array:
         if jnp.issubdtype(array.dtype, jax.dtypes.extended):

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.equations import Atom
 from jaxrnn.plan.loop import Loop, Results
+from jaxrnn.weights import widened
 
 
 class Product(NamedTuple):
@@ -24,7 +24,7 @@ class Product(NamedTuple):
     def summed(self, left: jax.Array | None, right: jax.Array) -> jax.Array:
         """The total, from factors that lead with batch and time axes and are zero at masked steps."""
         if left is None:
-            return right.sum((0, 1), dtype=jnp.promote_types(right.dtype, jnp.float32)).astype(right.dtype)
+            return right.sum((0, 1), dtype=widened(right)).astype(right.dtype)
         contracted, shared = (
             tuple(tuple(axis + 2 for axis in axes) for axes in pair) for pair in self.params["dimension_numbers"]
         )

@@ -10,7 +10,7 @@ from jaxrnn.backends.cpu.maths import COSTLY
 
 # Costs are in cycles of a core with two vector multiply-add units.
 WAKING = 60_000  # starting another thread and waiting for it
-HANDOVER = 800  # offering a matmul to a team and collecting it
+HANDOVER = 2500  # offering a matmul to a team and collecting it
 ROUND_LATENCY = 60  # a pass that waits on the one before it
 CACHE_BYTES = 2**19  # of a core's own, at the low end of today's processors
 NEAR_BYTES_A_CYCLE, FAR_BYTES_A_CYCLE = 32, 12
@@ -51,8 +51,10 @@ def divide(program: Program, lanes: int, groups: int, batch: int, steps: int, co
     parts, team = min(options, key=cycles)
     blocks, rows = _blocks(batch, parts)
     slot_bytes = max(1, program.scratch_width(Place.CHUNK) * program.itemsize)
-    slots = min(max(CACHE_BYTES // 4 // slot_bytes, SMALLEST_CHUNK), LARGEST_CHUNK)
-    capacity = rows * min(steps, -(-slots // rows))
+    # Either a chunk fits the cache beside the weights, or it is long enough to make fetching them rare.
+    spare = CACHE_BYTES // 2 - (costs.batched + sum(costs.recurrent)) * costs.vector_bytes
+    slots = min(max(spare // slot_bytes, SMALLEST_CHUNK), LARGEST_CHUNK) if spare > -CACHE_BYTES else LARGEST_CHUNK
+    capacity = rows * min(steps, max(1, slots // rows))
     return Division(parts, blocks, rows, capacity, min(cores, groups * parts * team), team)
 
 

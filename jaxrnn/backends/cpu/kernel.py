@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +12,8 @@ from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, FLOATS, INT, INT32, Code,
 from jaxrnn.backends.cpu.program import COUNTS, LIVE, ORDER, SIZES, Buffer, Matmul, Place, Program, Stage, Total
 from jaxrnn.backends.cpu.target import Target
 from jaxrnn.backends.cpu.threads import Array, Sizes
+
+BAND = 144  # rows of a total taken at once, so that their left factor stays in the cache
 
 
 def emit(program: Program, target: Target, name: str, runtime: str) -> ir.Module:
@@ -23,9 +26,10 @@ def emit(program: Program, target: Target, name: str, runtime: str) -> ir.Module
     return module
 
 
-def total_shape(total: Total, lanes: int) -> tuple[int, int]:
-    """A task's share of a total, with its columns padded to whole vectors."""
-    return total.left.width if total.left else 1, -(-total.right.width // lanes) * lanes
+def total_shape(total: Total, lanes: int) -> tuple[int, int, int]:
+    """A task's share of a total, in panels like a packed weight, so that it is swept in the order of memory."""
+    panel = matmul.PANEL * lanes
+    return -(-total.right.width // panel), total.left.width if total.left else 1, panel
 
 
 class _Task:
@@ -64,8 +68,8 @@ class _Task:
     def emit(self) -> None:
         code, program, sizes = self.code, self.program, self.sizes
         for total in program.totals:
-            height, width = total_shape(total, self.lanes)
-            schedule.clear(code, self.bases[total.index].address, height * width * program.itemsize)
+            size = math.prod(total_shape(total, self.lanes)) * program.itemsize
+            schedule.clear(code, self.bases[total.index].address, size)
         with code.loop(sizes.blocks) as block:
             first = (self.task % sizes.parts * sizes.blocks + block) * sizes.rows
             order, counts = (self.array(index, self.group, INT32) + first for index in (ORDER, COUNTS))
@@ -131,18 +135,20 @@ class _Task:
                 vector, panel = item.vector, matmul.PANEL * self.lanes
                 self.product.set(a=row_of(vector.buffer, 0) + vector.offset, a_row=self.pitch(vector.buffer), a_depth=1)
                 self.product.set(b=row_of(item.weight, 0), b_depth=panel, b_panel=panel * item.depth)
-                self.product.set(c=row_of(item.result, 0), c_row=self.pitch(item.result), adds=0)
+                self.product.set(c=row_of(item.result, 0), c_row=self.pitch(item.result), c_panel=panel, adds=0)
                 self.multiply(rows, item.depth, item.result.width)
             else:
                 with self.code.loop(rows) as row:
                     passes.emit(self.code, item, lambda buffer: row_of(buffer, row), self.real, self.lanes)  # noqa: B023
 
     def accumulate(self, total: Total, slots: Value) -> None:
-        (height, width), left, right = total_shape(total, self.lanes), total.left, total.right
-        self.product.set(a=self.scratch[left] if left else self.one, a_row=1, a_depth=self.pitch(left) if left else 0)
-        self.product.set(b=self.scratch[right], b_depth=self.pitch(right), b_panel=matmul.PANEL * self.lanes)
-        self.product.set(c=self.bases[total.index], c_row=width, adds=1)
-        self.multiply(height, slots, width)
+        (_, height, panel), left, right = total_shape(total, self.lanes), total.left, total.right
+        self.product.set(a_row=1, a_depth=self.pitch(left) if left else 0, adds=1)
+        self.product.set(b=self.scratch[right], b_depth=self.pitch(right), b_panel=panel)
+        with self.code.loop(height, step=BAND) as top:
+            self.product.set(a=(self.scratch[left] if left else self.one) + top)
+            self.product.set(c=self.bases[total.index] + top * panel, c_row=panel, c_panel=height * panel)
+            self.multiply(self.code.value(height - top).at_most(BAND), slots, right.width)
 
     def multiply(self, rows: Any, depth: Any, width: int) -> None:
         self.call("multiply", self.team, self.product.set(rows=rows, depth=depth, vectors=-(-width // self.lanes)))

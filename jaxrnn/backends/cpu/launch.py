@@ -62,7 +62,7 @@ def run(loop: Loop, levels: Levels, *arrays: jax.Array) -> tuple[jax.Array, ...]
         state,
         tuple(_in_memory_order(loop, output) for output in outputs),
         tuple(
-            _summed(array[..., : total.right.width], shares.parts).reshape(groups, *atom.aval.shape)
+            _unpacked(_summed(array, shares.parts), total.right.width).reshape(groups, *atom.aval.shape)
             for array, total, atom in zip(totals, program.totals, loop.writes.totals, strict=True)
         ),
     )
@@ -112,3 +112,7 @@ def _prepared(array: jax.Array, weight: Weight, lanes: int) -> jax.Array:
         return matrix
     matrix = jnp.pad(matrix, ((0, 0), (0, 0), (0, -matrix.shape[2] % panel)))
     return matrix.reshape(len(array), depth, -1, panel).swapaxes(1, 2)
+
+
+def _unpacked(panels: jax.Array, width: int) -> jax.Array:
+    return jax.lax.collapse(panels.swapaxes(1, 2), 2)[..., :width]

@@ -43,10 +43,10 @@ def _from_bits(bits: Value, like: Value) -> Value:
     return bits.cast("bitcast", scalar_type(like.type))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.code.value(float(coefficients[-1]), x.type)
+def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+    total = x.code.value(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
-        total = x.code.fma(total, x, float(coefficient))
+        total = x.code.fma(total, x, coefficient)
     return total
 
 
@@ -55,7 +55,7 @@ def _exp_coefficients(terms: int) -> tuple[float, ...]:
     """Of (exp(r) - 1 - r) / r^2: its Taylor series, economised in the Chebyshev basis."""
     taylor = np.polynomial.Polynomial([1 / math.factorial(k + 2) for k in range(terms + 4)])
     economised = taylor.convert([-LN2 / 2, LN2 / 2], np.polynomial.Chebyshev).truncate(terms)
-    return tuple(economised.convert(kind=np.polynomial.Polynomial).coef)
+    return tuple(economised.convert(kind=np.polynomial.Polynomial).coef.tolist())
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
@@ -65,7 +65,10 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     shifted = code.fma(x, 1 / LN2, shifter)
     n = shifted - shifter
     r = code.fma(n, -LN2_LOW, code.fma(n, -LN2_HIGH, x))
-    return code.fma(_polynomial(r, _exp_coefficients(form.exp_terms)), r * r, r), _bits(shifted)
+    # Terms are taken in pairs, which halves the chain of dependent operations.
+    terms, square = _exp_coefficients(form.exp_terms), r * r
+    pairs = [_polynomial(r, terms[index : index + 2]) for index in range(0, len(terms), 2)]
+    return code.fma(_polynomial(square, pairs), square, r), _bits(shifted)
 
 
 def _power_of_two(exponent: Value, like: Value) -> Value:

@@ -9,21 +9,24 @@ from ctypes import c_int64, c_void_p
 
 from llvmlite import ir
 
-from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, Code, Pointer, Record, Value, define, structure
-from jaxrnn.backends.cpu.target import Target
+from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, INT32, Code, Pointer, Record, Value, define, structure
+from jaxrnn.backends.cpu.target import LINE, Target
 from jaxrnn.backends.cpu.threads import Seat
 
 PANEL = 2
 TALLEST, WIDTHS = 6, (1, 2, 4, 8)  # a tile's rows, and its columns in vectors
+FETCHING_HEIGHT = 3  # from here a tile has load slots to spare for prefetching
 IN_FLIGHT = 8  # independent sums that keep two multiply-add units of latency 4 busy
 BLOCK_BYTES = 16384  # of the right factor, which stay in the first-level cache while all rows pass
-SHARED_FROM = 2048  # vector multiply-adds, below which handing work to a team costs more than it saves
+SHARED_FROM = 6144  # vector multiply-adds, below which handing work to a team costs more than it saves
 
-# c[row, column] (+)= sum over k of a[row * a_row + k * a_depth] * b[k * b_depth + panel * b_panel + column in panel]
+# c[row, column] (+)= sum over k of a[row, k] * b[k, column]. A column is a panel and a place in it; the rest are strides.
 Product = structure(
     "Product",
     **dict.fromkeys(("a", "b", "c"), c_void_p),
-    **dict.fromkeys(("a_row", "a_depth", "b_depth", "b_panel", "c_row", "rows", "depth", "vectors", "adds"), c_int64),
+    **dict.fromkeys(
+        ("a_row", "a_depth", "b_depth", "b_panel", "c_row", "c_panel", "rows", "depth", "vectors", "adds"), c_int64
+    ),
 )
 
 
@@ -68,7 +71,7 @@ def _emit_share(code: Code, tiles: Pointer, limits: Pointer, target: Target, ite
     """The tiles of share `index` of `shares`, which is a range of columns."""
     product, index, shares = Record(code.arguments[0], Product), *code.arguments[1:]
     a, b, c = (address.to(FLOATS[itemsize]) for address in (product.a, product.b, product.c))
-    rows, depth, lanes = product.rows, product.depth, target.lanes(itemsize)
+    rows, depth = product.rows, product.depth
     start, stop = code.variable(0), code.variable(product.vectors)
     with code.when(shares > 1):
         panels = (product.vectors + PANEL - 1) // PANEL
@@ -87,33 +90,62 @@ def _emit_share(code: Code, tiles: Pointer, limits: Pointer, target: Target, ite
         blocks = (depth + deepest - 1) // deepest
         block.value = (depth + blocks - 1) // blocks
 
+    # While the tiles of a column run, each fetches its part of the next column, so that memory is never waited for.
+    pace = code.variable(product.b_depth)
+    is_packed = product.b_panel > product.b_depth
+    with code.when((rows > TALLEST) & is_packed):
+        pace.value = (product.b_depth + count.value - 1) // count.value
     with code.loop(depth, step=block.value) as k:
+        deep = (depth - k).at_most(block.value)
         column, order = code.variable(start.value), code.variable(widest)
         adds = (k > 0).choose(1, product.adds)
         with code.repeat(lambda: column.value < stop.value):
             with code.repeat(lambda: column.value + (code.value(1) << order.value) > stop.value):
                 order.value -= 1
             right = b + (k * product.b_depth + column.value // PANEL * product.b_panel)
-            row = code.variable(0)
+            row, width = code.variable(0), code.value(1) << order.value
+            is_last = column.value + 2 * width > stop.value  # fetching past the end would walk the page tables
             with code.loop(count.value) as tile:
                 size = height.value + (tile < taller.value).choose(1, 0)
                 left = a + (row.value * product.a_row + k * product.a_depth)
-                out = c + (row.value * product.c_row + column.value * lanes)
+                out = c + (row.value * product.c_row + column.value // PANEL * product.c_panel)
                 function = tiles[(size - 1) * len(WIDTHS) + order.value]
-                code.call(function, product, left, right, out, (depth - k).at_most(block.value), adds)
+                ahead = width // PANEL * product.b_panel + is_packed.choose(tile * deep * pace.value, 0)
+                code.call(
+                    function,
+                    product,
+                    left,
+                    right,
+                    out,
+                    deep,
+                    adds,
+                    is_last.choose(0, ahead),
+                    is_last.choose(0, pace.value),
+                )
                 row.value += size
-            column.value += code.value(1) << order.value
+            column.value += width
+
+
+def _prefetch(code: Code, pointer: Pointer) -> None:
+    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    code.call("llvm.prefetch.p0", pointer, read, second_level, data)
 
 
 def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, height: int, width: int) -> ir.Function:
-    with define(module, name, ADDRESS, ADDRESS, ADDRESS, ADDRESS, INT, INT) as code:
+    with define(module, name, ADDRESS, ADDRESS, ADDRESS, ADDRESS, INT, INT, INT, INT) as code:
         product, lanes = Record(code.arguments[0], Product), target.lanes(itemsize)
         a, b, c = (address.to(FLOATS[itemsize]) for address in code.arguments[1:4])
-        depth, adds = code.arguments[4:]
+        depth, adds, ahead, pace = code.arguments[4:]
         a_depth, b_depth, c_row = product.a_depth, product.b_depth, product.c_row
         rows = [a + row * product.a_row for row in range(height)]
         columns = [b + (v // PANEL * product.b_panel + v % PANEL * lanes) for v in range(width)]
         cells = [(row, v) for row in range(height) for v in range(width)]
+
+        places = {(row, v): c + (row * c_row + v // PANEL * product.c_panel + v % PANEL * lanes) for row, v in cells}
+        per_line = max(1, min(PANEL, LINE // target.vector_bytes))
+        for row, v in cells if height >= FETCHING_HEIGHT else ():
+            if v % per_line == 0:
+                _prefetch(code, places[row, v])
 
         # A small tile splits the depth over several sets of sums, to hide the latency of a multiply-add.
         zero = code.value(0.0, ir.VectorType(FLOATS[itemsize], lanes))
@@ -128,6 +160,8 @@ def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, heig
                 if v not in rights:
                     rights[v] = (columns[v] + k * b_depth).load(lanes)
                 sums[row, v].value = code.fma(lefts[row], rights[v], sums[row, v].value)
+            for column in columns[::per_line] if height >= FETCHING_HEIGHT else ():
+                _prefetch(code, column + ahead + k * pace)
 
         whole = depth - depth % len(sets)
         with code.loop(whole, step=len(sets)) as k:
@@ -138,7 +172,6 @@ def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, heig
                 accumulate(k, sets[0])
 
         results = {cell: sum((sums[cell].value for sums in sets[1:]), sets[0][cell].value) for cell in cells}
-        places = {(row, v): c + (row * c_row + v * lanes) for row, v in cells}
         with code.when(adds != 0):
             for cell, place in places.items():
                 place.store(results[cell] + place.load(lanes))
