@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -111,10 +112,12 @@ def build(
             if state_bias is not None:
                 candidate_bias, biases[-1][-size:] = biases[-1][-size:].copy(), 0
         bias = sum(biases[1:], biases[0])
-    *arrays, candidate = jax.tree.map(jnp.asarray, (ours(input_weight), ours(state_weight), bias, candidate_bias))
+    cell: Any
     if kind == "GRU":
-        return jaxrnn.GRU(*arrays, candidate_bias=candidate, reset_after=reset_after)
-    return jaxrnn.LSTM(*arrays) if kind == "LSTM" else jaxrnn.Elman(*arrays, activation=activation)
+        cell = functools.partial(jaxrnn.GRU, candidate_bias=candidate_bias, reset_after=reset_after)
+    else:
+        cell = jaxrnn.LSTM if kind == "LSTM" else functools.partial(jaxrnn.Elman, activation=activation)
+    return jax.tree.map(jnp.asarray, cell(ours(input_weight), ours(state_weight), bias))
 
 
 def backwards(cell: jaxrnn.Cell) -> jaxrnn.Bidirectional:

@@ -25,7 +25,7 @@ class Model:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         import onnx
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
         self.onnx = onnx
         self.folder = Path(path).absolute().parent.resolve()
@@ -66,10 +66,11 @@ class Model:
         source = scope.get(name)
         key = id(source), name
         if key not in self._values:
+            value = None
             if isinstance(source, self.onnx.TensorProto):
                 value = self._stored(source)
-            else:
-                value = None if source is None else self._computed(source, name, scope, depth)
+            elif source is not None:
+                value = self._computed(source, name, scope, depth)
             self._values[key] = source, value  # holding the source keeps its id from being reused
         return self._values[key][1]
 
@@ -77,7 +78,7 @@ class Model:
         """Whether `name` is made, in any part, by moving or repeating stored values other than zero."""
         pending, seen = [name], {name}
         while pending:
-            source = scope.get(name := pending.pop())
+            source: Any = scope.get(name := pending.pop())
             operation = getattr(source, "op_type", None)
             if operation in (*REARRANGING, *REPEATING):
                 inputs = set(source.input if operation == "Concat" else source.input[:1]) - seen
@@ -139,6 +140,6 @@ class Model:
         graph = helper.make_graph([node], "weight", arguments, [helper.make_empty_tensor_value_info(name)])
         opsets = {"": max((o.version for o in self.proto.opset_import if o.domain in STANDARD_DOMAINS), default=1)}
         try:
-            return np.asarray(ReferenceEvaluator(graph, opsets=opsets).run(None, inputs)[0])  # type: ignore[index]
+            return np.asarray(ReferenceEvaluator(graph, opsets=opsets).run(None, inputs)[0])  # type: ignore[index, unused-ignore]
         except Exception as error:  # the evaluator has no error type of its own
             raise ValueError(f"the {node.op_type} that gives {name!r} fails ({error!s:.200}).") from None

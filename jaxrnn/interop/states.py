@@ -57,7 +57,7 @@ def state_from_flax(layer: jaxrnn.Cell, state: Any) -> Any:
     flax_order = [_swapped(part) for part in _cell_shapes(layer)]
     given = jax.tree.leaves(state)
     _check_count(flax_order, given)
-    parts = jax.tree.structure(flax_order).unflatten(map(jnp.asarray, given))
+    parts = jax.tree.unflatten(jax.tree.structure(flax_order), map(jnp.asarray, given))
     return _assembled(layer, jax.tree.leaves([_swapped(part) for part in parts]))
 
 
@@ -73,7 +73,8 @@ def _cell_shapes(layer: jaxrnn.Cell) -> list[Any]:
 
 def _cell_states(layer: jaxrnn.Cell, state: Any) -> list[Any]:
     """`state`, checked, as an array or an `LSTMState` for each cell."""
-    wanted, given = jax.tree.structure(_template(layer)), jax.tree.structure(state)
+    wanted: Any = jax.tree.structure(_template(layer))
+    given: Any = jax.tree.structure(state)
     if given != wanted:
         raise ValueError(f"state must be a jaxrnn state of this layer, {wanted}, but is {given}.")
     return jax.tree.leaves(_assembled(layer, jax.tree.leaves(state)), is_leaf=_is_lstm_state)
@@ -98,7 +99,7 @@ def _assembled(layer: jaxrnn.Cell, arrays: list[Any]) -> Any:
             f"This layer's state is arrays of shapes {[part.shape for part in wanted]} behind the same batch axes, "
             f"but the state given has {[array.shape for array in arrays]}."
         )
-    return structure.unflatten(arrays)
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _check_count(wanted: Any, given: Sequence[Any]) -> None:

@@ -77,5 +77,5 @@ def from_tensor(tensor: np.ndarray, note: dict[str, Any], sharding: jax.sharding
         return jax.random.wrap_key_data(array, impl=note["generator"])
     weak_type = WEAK_TYPES.get(tensor.dtype.kind)
     if kind == "weak" and weak_type and jax.dtypes.canonicalize_dtype(weak_type) == tensor.dtype:
-        return jax.lax.convert_element_type(array, weak_type)
+        return jnp.full(array.shape, weak_type(0)).at[...].set(array)  # no conversion makes an array weak
     return array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
@@ -84,6 +85,8 @@ def function_name(value: Any) -> str | None:
 
 
 def own_name(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
     name = getattr(value, "__name__", None)
     return name if isinstance(name, str) else type(value).__name__
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 
 from jaxrnn.storage import arrays, parts
@@ -53,8 +52,9 @@ class Reader:
         template = parts.take_apart(like)
         if template is None or template.type != kind or (kind == "custom" and name != type(like).__name__):
             _mismatch(path, f"a {name:.80}", _shown(like))
-        # A class may have gained a setting since the file was written.
-        needed = {key for key in template.children if key in nodes or key not in template.static}
+        # A class may have gained a setting, or an optional weight, since the file was written.
+        optional = {key for key, child in template.children.items() if key in template.static or child is None}
+        needed = template.children.keys() - (optional - nodes.keys() if "fields" in node else set())
         if nodes.keys() != needed:
             if kind in parts.SEQUENCES:
                 _mismatch(path, f"a {kind} of length {len(nodes)}", f"one of length {len(needed)}")
@@ -66,7 +66,9 @@ class Reader:
             children[key] = self._value(child, template.children[key], (*path, key), static or key in template.static)
             if len(self.unread) < before:
                 with_arrays.append(key)
-        return parts.refill(like, children, with_arrays) if kind == "custom" else _put_together(kind, children, path)
+        if kind == "custom":
+            return parts.refill(like, template.children | children, with_arrays)
+        return _put_together(kind, children, path)
 
     def _array(self, node: dict[str, Any], like: Any, path: Path) -> Any:
         name = _entry(node, "tensor", str, path)
@@ -92,10 +94,9 @@ def _leaf(node: Any, kind: str | None, like: Any, path: Path, static: bool) -> A
     if kind == "unsaved":
         if like is NO_TEMPLATE:
             _needs_template(node, path)
-        # A function may have been renamed, or have joined the library's list, since the file was written.
         name = _entry(node, "name", str, path)
-        unlisted = type(like) not in PLAIN and not parts.function_name(like)
-        if parts.is_array(like) or parts.take_apart(like) or not (unlisted or parts.own_name(like) == name):
+        renamed = parts.is_function(like) and not isinstance(like, type) and not parts.function_name(like)
+        if parts.own_name(like) != name and not renamed:
             _mismatch(path, f"your own {name:.80}", _shown(like))
         return like
     value = node
@@ -156,8 +157,7 @@ def _shown(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if type(value) in (*PLAIN, complex):
         return f"{value!r:.80}"
-    is_leaf = jax.tree_util.all_leaves([value])
-    return f"the function {parts.own_name(value)}" if is_leaf and callable(value) else f"a {type(value).__name__}"
+    return f"the function {parts.own_name(value)}" if parts.is_function(value) else f"a {parts.own_name(value)}"
 
 
 def _damaged(path: Path, reason: str) -> NoReturn:
