@@ -74,9 +74,9 @@ def test_an_lstm_against_a_loop_with_its_own_weights_and_nudge_at_each_step():
 
 
 def test_the_terms_of_a_model_with_every_container_add_up_to_its_gradient():
-    cells = [drawn(jaxrnn.Elman.init, 3, 3, seed=seed) for seed in range(3)]
+    cells = [drawn(jaxrnn.Elman.init, 3, 3, seed=seed) for seed in range(2)]
     both = jaxrnn.Bidirectional(cells[0], jaxrnn.Frozen(cells[1]), merge="mean")
-    model = jaxrnn.Stack((jaxrnn.Embedding(normal(7, 3)), jaxrnn.Residual(both), jnp.cos, cells[2]))
+    model = jaxrnn.Tied(jaxrnn.Embedding(normal(7, 3)), jaxrnn.Stack((jaxrnn.Residual(both), jnp.cos)))
     ids, lengths = np.array([[1, 2, 3, 4], [6, 5, -1, 99]]), np.array([4, 2])
     terms = analysis.step_gradients(model, ids, lambda *results: total(results), lengths=lengths)
     expected = jax.jit(jax.grad(lambda model: total(jaxrnn.scan(model, ids, lengths=lengths))))(model)

@@ -98,26 +98,11 @@ def make_step(
     >>> train.model.tolist(), float(loss.mean)
     ([3.0], 9.0)
     """
-    import optax
-
-    @jax.jit
-    def update(train: TrainState, batch: PyTree) -> tuple[TrainState, Loss]:
-        key, params = jax.random.fold_in(train.key, train.step), train.parts.params
-        result, gradients = _measure(loss, mesh, True, train.parts, batch, key, train.state)
-        gradients = jax.tree.map(jnp.conj, gradients)
-        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-            gradients, train.optimizer_state, params, value=result.mean
-        )
-        parts = train.parts.replace(params=optax.apply_updates(params, updates))
-        # In float32 this is the sum that clipping takes too, and the compiler computes it once.
-        norm = optax.tree.norm([g if g.dtype.kind == "c" else g.astype("float32") for g in jax.tree.leaves(gradients)])
-        train = train.replace(parts=parts, optimizer_state=optimizer_state, step=train.step + 1, state=result.state)
-        return train, result._replace(state=None, metrics={**result.metrics, "gradient_norm": norm})
 
     def step(train: TrainState, batch: PyTree) -> tuple[TrainState, Loss]:
         if mesh is not None:
             train = shards.copied(train.replace(state=None), mesh).replace(state=shards.split(train.state, mesh))
-        return update(train, shards.split(batch, mesh))
+        return _update(loss, optimizer, mesh, train, shards.split(batch, mesh))
 
     return step
 
@@ -156,6 +141,25 @@ class Means:
 
     def result(self) -> dict[str, float]:
         return {name: total / (self.count or 1) for name, total in self.totals.items()}
+
+
+@functools.partial(jax.jit, static_argnames=("loss", "optimizer", "mesh"))
+def _update(
+    loss: LossFunction, optimizer: optax.GradientTransformation, mesh: Mesh | None, train: TrainState, batch: PyTree
+) -> tuple[TrainState, Loss]:
+    import optax
+
+    key, params = jax.random.fold_in(train.key, train.step), train.parts.params
+    result, gradients = _measure(loss, mesh, True, train.parts, batch, key, train.state)
+    gradients = jax.tree.map(jnp.conj, gradients)
+    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+        gradients, train.optimizer_state, params, value=result.mean
+    )
+    parts = train.parts.replace(params=optax.apply_updates(params, updates))
+    # In float32 this is the sum that clipping takes too, and the compiler computes it once.
+    norm = optax.tree.norm([g if g.dtype.kind == "c" else g.astype("float32") for g in jax.tree.leaves(gradients)])
+    train = train.replace(parts=parts, optimizer_state=optimizer_state, step=train.step + 1, state=result.state)
+    return train, result._replace(state=None, metrics={**result.metrics, "gradient_norm": norm})
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "mesh", "differentiate"))
