@@ -104,7 +104,8 @@ def build(
     def ours(array: np.ndarray) -> np.ndarray:
         return reordered(array, order or GATES[kind], GATES[kind])
 
-    bias = candidate_bias = None
+    bias: Any = None
+    candidate_bias: Any = None
     if biases := [ours(part) for part in (input_bias, state_bias) if part is not None]:
         if kind == "GRU" and reset_after:  # the reset gate scales this part, so it cannot join the rest
             size = len(state_weight)
