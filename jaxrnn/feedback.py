@@ -76,7 +76,7 @@ def _rollout(
     for leaf in jax.tree.leaves(known):
         if leaf.shape[: axis + 1] != (*lengths.shape, steps):
             raise ValueError(f"known must lead with [*batch, steps], {(*lengths.shape, steps)}, but is {leaf.shape}.")
-    next_input = feed or (lambda y: y)
+    next_input: Any = feed or (lambda y: y)
     for _ in range(axis):
         next_input = jax.vmap(next_input)
 

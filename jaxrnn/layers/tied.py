@@ -56,9 +56,9 @@ class Tied(Cell):
         return self.embedding, self.body, as_layer(_score, (self.embedding.table, self.bias))
 
     # With a stack's own step, `scan` runs the parts one by one, and the body reaches the kernel alone.
-    __call__ = Stack.__call__  # type: ignore[assignment]
-    initial_state = Stack.initial_state  # type: ignore[assignment]
-    check_inputs = Stack.check_inputs  # type: ignore[assignment]
+    __call__ = Stack.__call__
+    initial_state = Stack.initial_state
+    check_inputs = Stack.check_inputs
 
 
 def _score(params: tuple[jax.Array, jax.Array | None], x: jax.Array) -> jax.Array:

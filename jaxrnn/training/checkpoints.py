@@ -64,13 +64,13 @@ class Checkpoints:
             )
 
         def restore(index: int, leaf: Any) -> jax.Array:
-            array = self._arrays.pop(f"{name}-{index}") if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+            array: Any = self._arrays.pop(f"{name}-{index}") if leaf.size else np.zeros(leaf.shape, leaf.dtype)
             return (
                 jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else jnp.array(array)
             )
 
         leaves, structure = jax.tree.flatten(like)
-        return structure.unflatten(restore(*numbered) for numbered in enumerate(leaves))
+        return jax.tree.unflatten(structure, (restore(*numbered) for numbered in enumerate(leaves)))
 
     def close(self) -> None:
         self._manager.close()

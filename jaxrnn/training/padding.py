@@ -39,7 +39,7 @@ def pad(
 
 def take_apart(examples: Iterable[PyTree], levels: PyTree) -> tuple[Any, list[tuple[Sequence[Any], int]]]:
     """The structure of an example, and for each part of it the values in all examples and its ragged levels."""
-    flat = [jax.tree.flatten(example, is_leaf=lambda node: isinstance(node, list)) for example in examples]
+    flat: list[Any] = [jax.tree.flatten(example, is_leaf=lambda node: isinstance(node, list)) for example in examples]
     if not flat or not flat[0][0]:
         raise ValueError("There are no examples, or the first holds nothing. Pass a list of sequences.")
     first, structure = flat[0]

@@ -30,7 +30,7 @@ class Loss(NamedTuple):
     """
 
     mean: Any
-    count: Any = None  # type: ignore[assignment]  # what `mean` is a mean of; by default, the batch's rows
+    count: Any = None  # what `mean` is a mean of; by default, the batch's rows
     state: PyTree = None  # given to the next call as `state`
     metrics: dict[str, Any] | None = None  # more means over the same count
 
@@ -53,7 +53,7 @@ class Parts(struct.PyTreeNode):
         params = [a if a is not None and jnp.issubdtype(a.dtype, jnp.inexact) else None for a in arrays]
         buffers = tuple(a if p is None else None for a, p in zip(arrays, params, strict=True))
         constants = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
-        return cls(structure.unflatten(params), buffers, constants, structure)
+        return cls(jax.tree.unflatten(structure, params), buffers, constants, structure)
 
     def joined(self) -> PyTree:
         choices = zip(self.structure.flatten_up_to(self.params), self.buffers, self.constants, strict=True)
