@@ -34,7 +34,8 @@ class Entry:
     """`init(key)` gives the layer's structure, and every weight is then replaced by a random one.
 
     `inputs` and `context` draw arrays from `(rng, *leading_axes)`. `kernel` says whether the layer must run
-    on the kernel, forward and backward. `random` says whether a key changes its results.
+    on the kernel, forward and backward. `random` says whether a key changes its results, and `linear`
+    whether its recurrence is linear in the state, so that it must run on the parallel back end too.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Entry:
     context: Callable | None = None
     kernel: bool = True
     random: bool = False
+    linear: bool = False
 
     @functools.cached_property
     def layer(self):
@@ -81,9 +83,26 @@ BUILT_IN = [
     Entry("Bidirectional", lambda key: Bidirectional(Elman.init(key, INPUT, HIDDEN), Elman.init(key, INPUT, 2))),
     Entry("tagger", tagger, ids),
     Entry("stack-as-cell", stack_as_cell, random=True),
+    Entry("PeepholeLSTM", sized(jaxrnn.PeepholeLSTM.init)),
+    Entry("ProjectedLSTM", sized(jaxrnn.ProjectedLSTM.init, output_size=2)),
+    Entry("LayerNormLSTM", sized(jaxrnn.LayerNormLSTM.init, epsilon=0.01)),
+    Entry("SLSTM", sized(jaxrnn.SLSTM.init)),
+    Entry("IndRNN", sized(jaxrnn.IndRNN.init, limit=0.5)),
+    Entry("MinGRU", sized(jaxrnn.MinGRU.init), linear=True),
+    Entry("MinLSTM", sized(jaxrnn.MinLSTM.init), linear=True),
+    Entry("LRU", sized(jaxrnn.LRU.init), linear=True),
+    Entry("LayerNorm", lambda key: jaxrnn.LayerNorm.init(key, INPUT)),
+    Entry("Window", lambda key: jaxrnn.Window(2, INPUT)),
+    Entry("Tied", lambda key: jaxrnn.Tied.init(key, VOCABULARY, HIDDEN, Elman.init(key, HIDDEN, HIDDEN)), ids),
+    Entry("Frozen", lambda key: jaxrnn.Frozen(support.drawn(Elman.init, INPUT, HIDDEN))),
+    Entry("variational-Dropout", lambda key: Dropout(0.5, variational=True), random=True),
+    Entry("RecurrentDropout", lambda key: jaxrnn.RecurrentDropout(sized(GRU.init)(key), 0.5), random=True),
+    Entry("Zoneout", lambda key: jaxrnn.Zoneout(sized(LSTM.init)(key), jaxrnn.LSTMState(0.2, 0.5)), random=True),
+    Entry("WeightDrop", lambda key: jaxrnn.WeightDrop(sized(Elman.init)(key), 0.5), random=True),
 ]
 
 USERS = [
+    Entry("decay", lambda key: user_cells.Decay(np.float32(0)), vectors(), linear=True),
     Entry("column-vectors", sized(user_cells.ColumnVectors.init)),
     Entry("shuffling", sized(user_cells.Shuffling.init)),
     Entry("layer-norm", sized(user_cells.NormalisedLSTM.init)),

@@ -46,7 +46,10 @@ class Stack(Cell):
         dropout: float = 0.0,
         **cell_options: Any,
     ) -> Stack:
-        """One layer of class `cell` for each of `hidden_sizes`, with `Dropout(dropout)` between them."""
+        """One layer of class `cell` for each of `hidden_sizes`, with `Dropout(dropout)` between them.
+
+        A cell whose output is not of its hidden size says so in an attribute `output_size`.
+        """
         if not isinstance(hidden_sizes, Sequence | np.ndarray) or not len(hidden_sizes):
             raise TypeError(f"hidden_sizes must list one size for each layer, as in (64, 64), but is {hidden_sizes!r}.")
         between = Dropout(dropout)
@@ -57,7 +60,7 @@ class Stack(Cell):
             if layers and dropout:
                 layers.append(between)
             layers.append(Bidirectional(*cells) if bidirectional else cells[0])
-            input_size = size * len(cells)
+            input_size = getattr(cells[0], "output_size", size) * len(cells)
         return cls(layers)
 
     @property

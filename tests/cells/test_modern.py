@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import modern_oracles  # noqa: F401
 import numpy as np
 import oracles
 import pytest
@@ -77,6 +76,13 @@ def test_bad_options(make, error, message):
         make()
 
 
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_wide_cell_with_dropped_weights_keeps_the_kernel(cell):
+    layer = jaxrnn.WeightDrop(drawn(init_of(cell), 96, 96), 0.5, "input_weight")
+    (entry,) = jaxrnn.explain(layer, normal(2, 4, 96), key=KEY).entries
+    assert (entry.backend, entry.gradient_backend) == ("kernel", "kernel"), entry.reason
+
+
 def test_a_new_peephole_lstm_is_an_lstm():
     cell, xs = PeepholeLSTM.init(KEY, 3, 5), normal(2, 6, 3)
     assert_close(jaxrnn.scan(cell, xs), oracles.scan(LSTM.init(KEY, 3, 5), xs))
@@ -112,6 +118,11 @@ def test_slstm_is_finite_on_huge_inputs(exponential_forget):
     ys, gradient = outputs_and_gradient(cell, 1e4 * np.sign(normal(4, 50, 3)))
     assert is_finite(gradient)
     assert 0.5 < np.abs(ys).max() <= 1 + 1e-6
+
+
+def test_slstm_with_an_exponential_forget_gate():
+    cell, xs = drawn(SLSTM.init, 3, 5, exponential_forget=True), normal(2, 6, 3)
+    assert_close(jaxrnn.scan(cell, xs), oracles.scan(cell, xs))
 
 
 def test_lru_draws_its_eigenvalues_from_the_ring():

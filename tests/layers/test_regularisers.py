@@ -4,7 +4,6 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import modern_oracles  # noqa: F401
 import numpy as np
 import oracles
 import pytest
