@@ -74,7 +74,11 @@ def _lower_portable(context: Any, *values: Any, loop: Loop, backend: str, levels
 
 
 def _lower_for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
-    reason = "it was not asked for" if backend == "scan" else _context_obstacle(context) or cpu.obstacle(loop)
+    reason = (
+        "it was not asked for"
+        if backend == "scan"
+        else _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel")
+    )
     if reason:
         return _lower_portable(context, *values, loop=loop, backend=backend, levels=levels, reason=reason)
     return mlir.lower_fun(functools.partial(cpu.run, loop, levels))(context, *values)

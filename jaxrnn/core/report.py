@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -76,14 +77,15 @@ def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str
     if jax.default_backend() != "cpu":
         return "scan", "scan", primitive.NOT_CPU
     ((loop, operands),) = _bound_loops(loop, operands)
-    if reason := cpu.obstacle(loop):
+    obstacle = functools.partial(cpu.obstacle, insist=backend == "kernel")
+    if reason := obstacle(loop):
         return "scan", "scan", reason
-    if reason := _gradient_obstacle(loop, operands):
+    if reason := _gradient_obstacle(loop, operands, obstacle):
         return "kernel", "scan", f"in the gradient, {reason}"
     return "kernel", "kernel", "the kernel has every operation in its loop"
 
 
-def _gradient_obstacle(loop: Loop, operands: Operands) -> str | None:
+def _gradient_obstacle(loop: Loop, operands: Operands, obstacle: Callable[[Loop], str | None]) -> str | None:
     try:
         plan = derivative.differentiate(loop, loop.operands(map(eq.is_inexact, operands.flat())))
     except derivative.NoDerivative as error:
@@ -97,7 +99,7 @@ def _gradient_obstacle(loop: Loop, operands: Operands) -> str | None:
     results = scan.run(plan.forward, operands)
     returned = results._replace(outputs=results.outputs[: len(loop.writes.outputs)])
     plan.pull_back(operands, results.outputs, Results(*(tuple(filter(eq.is_inexact, g)) for g in returned)), backward)
-    return next(filter(None, (cpu.obstacle(loop) for loop, _ in loops)), None)
+    return next(filter(None, (obstacle(loop) for loop, _ in loops)), None)
 
 
 def _bound_loops(loop: Loop, operands: Operands) -> list[tuple[Loop, Operands]]:

@@ -5,9 +5,11 @@ loop --translate--> program --kernel--> LLVM IR --engine--> an FFI target --laun
 
 from __future__ import annotations
 
+import platform
+
 from jax.extend.core import JaxprEqn
 
-from jaxrnn.backends.cpu import operations, translate
+from jaxrnn.backends.cpu import engine, operations, target, translate
 from jaxrnn.backends.cpu.launch import run
 from jaxrnn.backends.cpu.program import Unsupported
 from jaxrnn.plan import equations as eq
@@ -16,8 +18,15 @@ from jaxrnn.plan.loop import Loop
 __all__ = ["is_foreign", "obstacle", "run"]
 
 
-def obstacle(loop: Loop) -> str | None:
-    """Why the kernel cannot run `loop`, if it cannot."""
+TESTED_PLATFORMS = {("Linux", "x86_64")}
+
+
+def obstacle(loop: Loop, *, insist: bool = False) -> str | None:
+    """Why the kernel cannot run `loop`, if it cannot. On an untested platform, a caller must `insist`."""
+    if not insist and (platform.system(), platform.machine()) not in TESTED_PLATFORMS:
+        return f'the kernel has not been tested on {platform.system()} {platform.machine()}; backend="kernel" tries it'
+    if rejection := engine.rejection(target.host()):
+        return f"this version of XLA rejects the kernel ({rejection})"
     try:
         translate.translate(loop)
     except Unsupported as error:

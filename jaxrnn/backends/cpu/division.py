@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jaxrnn.backends.cpu import matmul
-from jaxrnn.backends.cpu.program import Matmul, Pass, Place, Program, nodes
 from jaxrnn.backends.cpu.maths import COSTLY
+from jaxrnn.backends.cpu.program import Matmul, Pass, Place, Program, nodes
 
 # Costs are in cycles of a core with two vector multiply-add units.
 WAKING = 60_000  # starting another thread and waiting for it
 HANDOVER = 2500  # offering a matmul to a team and collecting it
+TEAM_TRAFFIC = 0.1  # of a shared matmul, for passing its factors and results from core to core
 ROUND_LATENCY = 60  # a pass that waits on the one before it
 CACHE_BYTES = 2**19  # of a core's own, at the low end of today's processors
 NEAR_BYTES_A_CYCLE, FAR_BYTES_A_CYCLE = 32, 12
@@ -89,10 +90,9 @@ class _Costs:
         """One step of `rows` rows."""
         is_near = sum(self.recurrent) * self.vector_bytes <= CACHE_BYTES * team
         fetch = self.vector_bytes / (NEAR_BYTES_A_CYCLE if is_near else FAR_BYTES_A_CYCLE)
-        total = self.latency + rows * (self.elementwise + self.batched / 2 / team)
+        spread = 1 / team + TEAM_TRAFFIC * (team > 1)
+        total = self.latency + rows * (self.elementwise + spread * self.batched / 2)
         for size in self.recurrent:
             alone = size * max(rows / 2, fetch)
-            is_shared = team > 1 and rows * size >= matmul.SHARED_FROM
-            total += alone / team + HANDOVER if is_shared else alone
-        # A team passes every product from core to core.
-        return total * (1.1 if team > 1 else 1)
+            total += spread * alone + HANDOVER if team > 1 and rows * size >= matmul.SHARED_FROM else alone
+        return total

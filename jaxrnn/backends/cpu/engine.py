@@ -29,11 +29,27 @@ def register(program: Program, target: Target) -> str:
     name = f"jaxrnn_{_digest(_generator_version(), target, program)}"
     with _lock:
         if name not in _registered:
-            address = load(kernel.emit(program, target, name, _runtime(target, program.itemsize)), target, name)
-            jax.devices("cpu")  # a handler that XLA rejects before the back end has started would break all of it
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
+            module = kernel.emit(program, target, name, _runtime(target, program.itemsize))
+            _register(name, load(module, target, name))
             _registered.add(name)
     return name
+
+
+@functools.cache
+def rejection(target: Target) -> str | None:
+    """What XLA says against our handlers, if it does not take their version of its interface."""
+    with _lock:
+        name = f"{_runtime(target, 4)}run"  # it answers the question about versions for every kernel
+        try:
+            _register(name, _engine().get_function_address(name))
+        except jax.errors.JaxRuntimeError as error:
+            return str(error)
+    return None
+
+
+def _register(name: str, address: int) -> None:
+    jax.devices("cpu")  # a handler that XLA rejects before the back end has started would break all of it
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
 
 
 def load(module: ir.Module, target: Target, name: str) -> int:

@@ -139,7 +139,7 @@ class _Task:
                 self.multiply(rows, item.depth, item.result.width)
             else:
                 with self.code.loop(rows) as row:
-                    passes.emit(self.code, item, lambda buffer: row_of(buffer, row), self.real, self.lanes)  # noqa: B023
+                    passes.emit(self.code, item, lambda buffer: row_of(buffer, row), self.real, self.lanes)
 
     def accumulate(self, total: Total, slots: Value) -> None:
         (_, height, panel), left, right = total_shape(total, self.lanes), total.left, total.right

@@ -92,7 +92,7 @@ def _in_memory_order(loop: Loop, array: jax.Array) -> jax.Array:
 
 
 def _row_order(live: jax.Array | None, loop: Loop, shares: division.Division) -> Sequence[Any]:
-    """Each task's rows and their numbers of live steps, longest first, and dealt out so that tasks take equally long."""
+    """Each task's rows and their numbers of live steps: longest first, and dealt so that tasks take equally long."""
     spare = shares.parts * shares.blocks * shares.rows - loop.batch
     if live is None:
         order = np.arange(loop.batch + spare, dtype=np.int32)[None]

@@ -20,7 +20,7 @@ IN_FLIGHT = 8  # independent sums that keep two multiply-add units of latency 4 
 BLOCK_BYTES = 16384  # of the right factor, which stay in the first-level cache while all rows pass
 SHARED_FROM = 6144  # vector multiply-adds, below which handing work to a team costs more than it saves
 
-# c[row, column] (+)= sum over k of a[row, k] * b[k, column]. A column is a panel and a place in it; the rest are strides.
+# c[row, column] (+)= sum over k of a[row, k] * b[k, column]. Columns come in panels; `a_row` and so on are strides.
 Product = structure(
     "Product",
     **dict.fromkeys(("a", "b", "c"), c_void_p),

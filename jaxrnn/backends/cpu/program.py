@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxrnn.backends.cpu.target import LINE
 
@@ -64,7 +64,7 @@ class Node:
     `name` is "load" with an `Access`, "constant" with a float in hexadecimal, or one of `maths.FUNCTIONS`.
     """
 
-    _all: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+    _all: ClassVar[weakref.WeakValueDictionary[Any, Node]] = weakref.WeakValueDictionary()
     name: str
     operands: tuple[Node, ...]
     attribute: Any
@@ -159,7 +159,7 @@ Stage = tuple[Pass | Matmul, ...]
 
 
 class Program(NamedTuple):
-    """The call's arrays are: `FIXED_OPERANDS`, rows, states, inputs, `weights`; then states, outputs, totals, scratch."""
+    """A call takes `FIXED_OPERANDS`, rows, states, inputs, `weights`; it returns states, outputs, totals, scratch."""
 
     itemsize: int
     weights: tuple[Weight, ...]

@@ -1,0 +1,140 @@
+"""The kernel on other processors, on every way of dividing the work, and against XLA's header."""
+
+import ctypes
+import dataclasses
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import oracles
+import pytest
+from support import assert_close, drawn, normal, total
+
+import jaxrnn
+from jaxrnn.backends import cpu
+from jaxrnn.backends.cpu import division, engine, ffi, target
+from jaxrnn.backends.cpu.division import Division
+
+BATCH, STEPS, INPUTS, WIDTH = 23, 9, 300, 157  # several depth blocks, bands, row tiles and a partial panel
+LENGTHS = np.random.default_rng(0).integers(0, STEPS + 1, BATCH)
+CELL = jax.tree.map(lambda leaf: leaf / 8, drawn(jaxrnn.GRU.init, INPUTS, WIDTH))
+XS = normal(BATCH, STEPS, INPUTS)
+
+
+def gradient(backend):
+    """Compiled anew, so that it sees what a test has patched."""
+
+    def loss(cell, xs):
+        results = jaxrnn.scan(cell, xs, lengths=LENGTHS, backend=backend)
+        return total(results), results
+
+    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    gradients, results = gradient("reference")(CELL, XS)
+    assert_close(results, oracles.scan(CELL, XS, lengths=LENGTHS))
+    return gradients, results
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [
+        Division(parts=1, blocks=1, rows=23, capacity=23, workers=1, team=1),
+        Division(parts=3, blocks=2, rows=4, capacity=10, workers=2, team=1),
+        Division(parts=23, blocks=1, rows=1, capacity=9, workers=64, team=1),
+        Division(parts=1, blocks=1, rows=23, capacity=207, workers=2, team=2),
+        Division(parts=2, blocks=1, rows=12, capacity=48, workers=32, team=16),
+    ],
+    ids=str,
+)
+def test_any_division_gives_the_same_bits_every_time(shares, expected, monkeypatch):
+    calls = []
+    monkeypatch.setattr(division, "divide", lambda *_: calls.append(shares) or shares)
+    run = gradient("kernel")
+    first = run(CELL, XS)
+    assert calls
+    assert_close(first, expected, 1e-4)
+    for _ in range(5):
+        assert_close(run(CELL, XS), first, 0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the processors named are x86")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cpu": "x86-64", "features": "", "vector_bytes": 16, "registers": 16},
+        {"vector_bytes": 16, "registers": 32},
+        {"vector_bytes": 32, "registers": 16},
+        {"vector_bytes": 64, "registers": 32},
+    ],
+    ids=["4 lanes without FMA", "4 lanes", "8 lanes", "16 lanes"],
+)
+def test_other_vector_widths(changes, expected, monkeypatch):
+    """LLVM splits vectors that are wider than the host's."""
+    processor = dataclasses.replace(target.host(), **changes)
+    built, register = [], engine.register
+    monkeypatch.setattr(target, "host", lambda: processor)
+    monkeypatch.setattr(engine, "register", lambda program, used: built.append(used) or register(program, used))
+    assert_close(gradient("kernel")(CELL, XS), expected, 1e-4)
+    assert built == [processor] * 2
+
+
+@pytest.mark.parametrize("cores", [1, 2, 16, 64])
+def test_the_cost_model_covers_the_batch_and_uses_the_cores(cores, monkeypatch):
+    chosen, divide = [], division.divide
+    monkeypatch.setattr(target, "cores", lambda: cores)
+    monkeypatch.setattr(division, "divide", lambda *args: chosen.append(divide(*args)) or chosen[-1])
+    cell = jax.eval_shape(lambda: jaxrnn.LSTM.init(jax.random.key(0), 1024, 1024))
+    for batch in 1, 5, 1000:
+        jax.jit(jaxrnn.scan).lower(cell, jax.ShapeDtypeStruct((batch, 100 + cores, 1024), np.float32))
+        shares = chosen.pop()
+        assert shares.parts * shares.blocks * shares.rows >= batch
+        assert shares.capacity >= shares.rows
+        assert cores / 2 <= shares.workers <= cores
+
+
+def test_an_untested_platform_gets_the_kernel_only_on_request(monkeypatch):
+    monkeypatch.setattr(cpu, "TESTED_PLATFORMS", set())
+    (entry,) = jaxrnn.explain(CELL, XS).entries
+    assert entry.backend == "scan"
+    assert "not been tested" in entry.reason
+    assert jaxrnn.explain(CELL, XS, backend="kernel").entries[0].backend == "kernel"
+
+
+C_NAMES = {
+    ffi.Version: "Api_Version",
+    ffi.Metadata: "Metadata",
+    ffi.MetadataExtension: "Metadata_Extension",
+    ffi.Buffer: "Buffer",
+    ffi.Buffers: "Args",
+    ffi.CallFrame: "CallFrame",
+    ffi.ScheduleArgs: "ThreadPool_Schedule_Args",
+    ffi.DestroyArgs: "Error_Destroy_Args",
+}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="reading the header needs a C compiler")
+def test_the_structures_match_the_header_that_jaxlib_ships():
+    def c_field(structure, name):
+        is_inherited = structure is ffi.MetadataExtension and name != "metadata"
+        return f"extension_base.{name}" if is_inherited else {"items": "args"}.get(name, name)
+
+    offsets = [(C_NAMES[s], c_field(s, name), getattr(s, name).offset) for s in C_NAMES for name, _ in s._fields_]
+    offsets += [
+        ("Rets", "rets", ffi.Buffers.items.offset),
+        ("Rets", "size", ffi.Buffers.size.offset),
+        ("Api", "XLA_FFI_ThreadPool_Schedule", ffi.Api.schedule.offset),
+        ("Api", "XLA_FFI_Error_Destroy", ffi.Api.error_destroy.offset),
+    ]
+    claims = [f"offsetof(XLA_FFI_{structure}, {field}) == {offset}" for structure, field, offset in offsets]
+    claims += [f"sizeof(XLA_FFI_{C_NAMES[s]}) == {ctypes.sizeof(s)}" for s in (ffi.Version, ffi.ScheduleArgs)]
+    claims += [f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}", f"XLA_FFI_API_MAJOR == {ffi.API_VERSION[0]}"]
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    source = "\n".join([header, *(f'_Static_assert({c}, "{c}");' for c in claims)])
+    compiled = subprocess.run(["cc", "-fsyntax-only", "-x", "c", "-"], input=source, text=True, capture_output=True)
+    assert compiled.returncode == 0, compiled.stderr

@@ -1,0 +1,73 @@
+"""The associative scan, for cells whose new state is an elementwise affine function of the old."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, drawn, normal, total
+
+import jaxrnn
+
+
+def decay(weight):
+    return jaxrnn.as_cell(lambda w, h, x: (w * h + x,) * 2, np.float32(weight), lambda w: jnp.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reverse"), [(jaxrnn.MinGRU, False), (jaxrnn.MinLSTM, True), (jaxrnn.LRU, True)]
+)
+def test_values_and_gradients_with_lengths_masks_and_resets(kind, reverse):
+    cell, xs, rng = drawn(kind.init, 3, 4), normal(4, 7, 3), np.random.default_rng(0)
+    options = {"lengths": np.array([7, 0, 3, 6]), "mask": rng.random((4, 7)) < 0.7, "resets": rng.random((4, 7)) < 0.2}
+    xs[~options["mask"]] = np.nan
+    state = jax.tree.map(lambda leaf: normal(*leaf.shape), jaxrnn.initial_state(cell, 4))
+
+    def results(backend):
+        def loss(cell, xs, state):
+            results = jaxrnn.scan(cell, xs, state=state, reverse=reverse, backend=backend, **options)
+            return total(results), results
+
+        return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(cell, xs, state)
+
+    assert_close(results("parallel"), results("reference"))
+
+
+def test_nan_stops_at_a_reset():
+    xs = np.float32([1, np.nan, 2, 4, 8])[:, None]
+    _, ys = jaxrnn.scan(decay(0.5), xs, resets=np.array([0, 0, 0, 1, 0]), backend="parallel")
+    np.testing.assert_array_equal(ys.ravel(), [1, np.nan, np.nan, 4, 10])
+
+
+def test_a_slope_of_zero_has_a_gradient():
+    gradient = jax.grad(lambda cell: jaxrnn.scan(cell, np.float32([[3], [5], [7]]), backend="parallel")[1].sum())
+    assert gradient(decay(0)).params == 3 + 5
+
+
+def test_encode_takes_an_output_that_is_not_affine():
+    cell = jaxrnn.as_cell(lambda _, h, x: (h + x, jnp.square(h + x)), (), lambda _: jnp.zeros(1))
+    xs = np.float32([[[1], [2], [9]], [[9], [9], [9]]])
+    assert_close(jaxrnn.encode(cell, xs, lengths=[2, 0], backend="parallel"), [[9], [0]])
+
+
+def test_it_stays_accurate_over_100_000_steps():
+    from scipy import signal
+
+    weight, xs = np.float32(0.999), normal(100_000, 1)
+    exact = signal.lfilter([1], [1, -float(weight)], xs.astype(np.float64), axis=0)
+    assert np.abs(jaxrnn.scan(decay(weight), xs, backend="parallel")[1] - exact).max() < 5e-5 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda w, h, x: h @ w + x, "dot_general"),
+        (lambda w, h, x: jnp.tanh(h + x), "tanh"),
+        (lambda w, h, x: h * h + x, "mul"),
+        (lambda w, h, x: x / h, "div"),
+        (lambda w, h, x: h[::-1] + x, "rev"),
+    ],
+)
+def test_other_cells_are_refused_with_the_cause(step, cause):
+    cell = jaxrnn.as_cell(lambda *args: (step(*args),) * 2, normal(2, 2), lambda _: jnp.ones(2))
+    with pytest.raises(ValueError, match=f"parallel.*through {cause}"):
+        jaxrnn.scan(cell, normal(4, 2), backend="parallel")
