@@ -99,13 +99,16 @@ def call_declared(function: Callable[..., Any], name: str, args: tuple[Any, ...]
 def declared_extras(function: Callable[..., Any]) -> dict[str, bool]:
     """The extras that `function` takes, each with whether it cannot do without."""
     if isinstance(function, Cell):
-        return _declared_by_method(type(function).__call__)
-    return _declared_by(function)
+        return _declared_by_method(type(function).__call__, is_method=True)
+    return _declared_by(function, is_method=False)
 
 
-def _declared_by(function: Any) -> dict[str, bool]:
+def _declared_by(function: Any, is_method: bool) -> dict[str, bool]:
     parameters = inspect.signature(function).parameters.values()
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    kinds = {p.kind for p in parameters}
+    # A function of (*args, **kwargs), such as a Flax module's `apply`, hands them to code that knows no extras.
+    forwards = inspect.Parameter.VAR_POSITIONAL in kinds and not is_method
+    takes_all = inspect.Parameter.VAR_KEYWORD in kinds and not forwards
     named = {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in EXTRAS}
     return (dict.fromkeys(EXTRAS, False) if takes_all else {}) | named
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import serialization
 
 from jaxrnn.cell import Cell, PyTree, call_declared, static
 
@@ -26,6 +27,10 @@ class Constant:
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+# Flax saves only arrays, and restores the rest from the model that it is given.
+serialization.register_serialization_state(Constant, lambda constant: {}, lambda constant, _: constant)
 
 
 def _hide_constants(params: PyTree) -> PyTree:
