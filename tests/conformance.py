@@ -45,8 +45,8 @@ def draw_problem(entry, options=OPTIONS, flags=None):
     return problem
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "reverse", "time_major", "backend"))
-def results_and_gradients(varied, fixed, cotangents, *, batch, reverse, time_major, backend):
+@functools.partial(jax.jit, static_argnames=("batch", "reverse", "time_major", "backend", "checkpoint"))
+def results_and_gradients(varied, fixed, cotangents, *, batch, reverse, time_major, backend, checkpoint):
     """Runs `scan` with the batch axes `batch` and the given layout. All arrays here lead with [batch, time]."""
 
     def rows_in(tree):
@@ -60,9 +60,10 @@ def results_and_gradients(varied, fixed, cotangents, *, batch, reverse, time_maj
 
     def loss(varied):
         given = varied | fixed
-        layer, key, given = given.pop("layer"), given.pop("key", None), rows_in(given)
+        layer, given = given.pop("layer"), rows_in(given)
         given |= {name: time_moved(given.get(name), len(batch), 0) for name in ("xs", "mask", "resets")}
-        state, ys = jaxrnn.scan(layer, **given, key=key, reverse=reverse, time_major=time_major, backend=backend)
+        options = {"reverse": reverse, "time_major": time_major, "backend": backend, "checkpoint": checkpoint}
+        state, ys = jaxrnn.scan(layer, **given, **options)
         results = rows_out((state, time_moved(ys, 0, len(batch))))
         return dot(results, cotangents), results
 
@@ -74,7 +75,7 @@ def dot(first, second):
     return sum((a * b).sum().real for a, b in pairs if is_inexact(a))
 
 
-def check(layer, problem, *, backend, reverse=False, time_major=False, batch=None):
+def check(layer, problem, *, backend, reverse=False, time_major=False, batch=None, checkpoint=False):
     """Values must equal the oracle's, and each array's gradient its finite differences."""
     rng = np.random.default_rng(1)
     fixed = {name: problem[name] for name in ("lengths", "mask", "resets") if name in problem}
@@ -83,7 +84,8 @@ def check(layer, problem, *, backend, reverse=False, time_major=False, batch=Non
     cotangents = jax.tree.map(lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)), random_like(expected, rng))
     read = read_steps(problem)
     layout = {"batch": read.shape[:1] if batch is None else batch, "reverse": reverse, "time_major": time_major}
-    results, gradients = jax.device_get(results_and_gradients(varied, fixed, cotangents, **layout, backend=backend))
+    returned = results_and_gradients(varied, fixed, cotangents, **layout, backend=backend, checkpoint=checkpoint)
+    results, gradients = jax.device_get(returned)
 
     assert_close(results, expected)
     for leaf in filter(is_inexact, jax.tree.leaves((results[1], gradients["xs"]))):

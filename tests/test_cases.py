@@ -144,6 +144,25 @@ def test_a_tiny_state_over_ten_thousand_steps(dtype, tolerance):
     assert_close(jaxrnn.scan(cell, xs), oracles.scan(cell, xs), tolerance)
 
 
+def test_checkpoint_blocks_with_a_short_last_one(scan):
+    """jax-ml/jax#2139"""
+    run = jax.jit(jax.value_and_grad(lambda cell, xs: scan(cell, xs, checkpoint=4)[0], (0, 1)))
+    state, (by_cell, by_input) = run(DECAY, np.ones(10, np.float32))
+    powers = np.arange(10)
+    assert_close((state, by_cell.w, by_input), (1.998047, (powers * 0.5 ** (powers - 1)).sum(), 0.5 ** powers[::-1]))
+
+
+def test_checkpointing_keeps_few_states():
+    """jax-ml/jax#2139"""
+    cell, xs = drawn(jaxrnn.LSTM.init, 1, 64), zeros(4, 2500, 1)
+
+    def memory(checkpoint):
+        gradient = jax.jit(jax.grad(lambda cell, xs: jaxrnn.scan(cell, xs, checkpoint=checkpoint)[0].h.sum()))
+        return gradient.lower(cell, xs).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(True) < memory(False) / 10
+
+
 def test_done_flags_reset_the_step_after_them(scan):
     """FLAIROx/JaxMARL#119"""
     resets = jaxrnn.resets_from_dones(np.array([0, 1, 0, 0]), False)

@@ -109,7 +109,7 @@ def test_a_nested_dropout_is_never_silently_off(inner):
 
 
 def test_an_unknown_extra():
-    with pytest.raises(TypeError, match=r"'rng'.*key, sequence_key, context"):
+    with pytest.raises(TypeError, match=r"'rng'.*key, sequence_key.*context"):
         jaxrnn.call(user_cells.Sum(), 1.0, 2.0, rng=None)
 
 

@@ -31,6 +31,12 @@ def test_with_state_lengths_mask_and_resets(entry, backend):
     conformance.check(entry.layer, conformance.draw_problem(entry), backend=backend)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@each([entry for entry in catalog.ENTRIES if entry.linear])
+def test_linear_recurrences_in_parallel(entry, reverse):
+    conformance.check(entry.layer, conformance.draw_problem(entry), backend="parallel", reverse=reverse)
+
+
 @each(catalog.ENTRIES)
 def test_reversed_and_time_major_without_padding(entry):
     conformance.check(entry.layer, conformance.draw_problem(entry, ()), backend="auto", reverse=True, time_major=True)

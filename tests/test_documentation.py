@@ -81,6 +81,7 @@ def test_docstrings(name):
         run_doctest(test)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # it imports names that JAX has deprecated
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_page(page, monkeypatch):
     module = types.ModuleType("page")

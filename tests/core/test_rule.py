@@ -74,6 +74,13 @@ def test_layouts_and_batch_axes(batch, time_major, backend):
     check(entry.layer, draw_problem(entry, flags=flags), backend=backend, batch=batch, time_major=time_major)
 
 
+@both_directions
+@pytest.mark.parametrize(("name", "checkpoint"), [("learned-start", 4), ("conditioned", True)])
+def test_checkpointing_changes_nothing(name, checkpoint, reverse):
+    entry = catalog.BY_NAME[name]
+    check(entry.layer, draw_problem(entry), backend="auto", reverse=reverse, checkpoint=checkpoint)
+
+
 def test_reversing_a_bidirectional_model_turns_both_directions():
     entry = catalog.BY_NAME["tagger"]
     check(entry.layer, draw_problem(entry, ("lengths", "resets")), backend="auto", reverse=True, time_major=True)
