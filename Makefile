@@ -19,7 +19,7 @@ help:
 	@echo "make peers   install torch, ONNX Runtime and Keras"
 	@echo "make lint    check style and types"
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-plots
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 test: $(VENV)/.has-test
@@ -45,8 +45,10 @@ $(VENV)/pyvenv.cfg:
 		|| { echo "jaxrnn needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-peers: PINNED = "$(TORCH)"
+# A stamp is named after the extra of pyproject.toml that it stands for.
+PACKAGES = --editable ".[$*]"
+$(VENV)/.has-peers: PACKAGES = "$(TORCH)" --editable ".[peers]"
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(INSTALL) $(PINNED) --editable ".[$*]"
+	$(INSTALL) $(PACKAGES)
 	@touch $@

@@ -11,6 +11,7 @@ class Entry(NamedTuple):
 
     `call` is what is timed, and returns only when the device has finished. `read` turns its first
     result into a tree of arrays in the problem's own layout. `prepare` compiles without running.
+    `warm_ups` is how many calls after the first are still spent on optimising.
     """
 
     column: str
@@ -18,3 +19,4 @@ class Entry(NamedTuple):
     call: Callable[[], Any]
     read: Callable[[Any], Any]
     prepare: Callable[[], Any] = lambda: None
+    warm_ups: int = 0

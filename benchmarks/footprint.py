@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks import contenders, machine, suites, timing
 from benchmarks.contenders import OURS
@@ -58,7 +59,7 @@ def probes(suite: str, dtype: str) -> Iterator[Probe]:
         for cell in "gru", "lstm":
             yield Probe(Recurrence(cell, 32, 1000, 128, 128, dtype=dtype), (OURS, "checkpoint", "torch"))
         encode = Recurrence("lstm", 1, 1_000_000, 64, 8, "encode", dtype)
-        yield Probe(encode, note="8 million numbers in")
+        yield Probe(encode, note=f"{encode.tokens * encode.inputs * jnp.dtype(dtype).itemsize / 1e6:.0f} MB in")
         return
     gradient = Recurrence("lstm", 32, 128, 128, 128, dtype=dtype)
     yield Probe(gradient, (OURS, "flax"))

@@ -169,7 +169,7 @@ class Training:
 
     @property
     def name(self) -> str:
-        steps = f"{len(self.lengths)} ragged batches" if self.ragged else f"t{self.lengths[0][0]}"
+        steps = f"t{np.min(self.lengths)}-{np.max(self.lengths)}" if self.ragged else f"t{self.lengths[0][0]}"
         return f"{self.depth}x {'bi' * (self.directions - 1)}{self.cell} b{self.batch} {steps} h{self.width}"
 
     @property

@@ -96,9 +96,11 @@ def run(suite: str, problem: Problem, others: Sequence[str], seconds: float, pea
             if error > TOLERANCE[problem.dtype]:
                 raise Disagreement(f"{entry.column} ({entry.variant}) differs from {OURS} by {error:.1e} in {place}")
             checks.append((first_call, error))
+            for _ in range(entry.warm_ups):
+                entry.call()
         rounds = timing.rounds(entries, seconds)
     times = [
-        Time(entry.column, entry.variant, statistics.median(turns), turns, *check)
+        Time(entry.column, entry.variant, statistics.median_low(turns), turns, *check)
         for entry, turns, check in zip(entries, rounds, checks, strict=True)
     ]
     # One step costs JAX's dispatch and little else, so it is held to the same equations under `jit`.

@@ -13,7 +13,7 @@ Shape = tuple[int, int, int, int]
 RACES = {
     "grid": "Elman, GRU and LSTM at common sizes, and at odd ones",
     "wide": "the same from batch 1 to 256 and width 8 to 1024, with inputs unlike the width",
-    "tagger": "training steps of a two-layer bidirectional tagger on ragged batches",
+    "tagger": "four training steps of a two-layer bidirectional tagger on ragged batches",
     "language": "a training step of the example's language model",
     "rl": "a gradient with resets, as in reinforcement learning",
     "custom": "gradients of users' cells, through as_cell",

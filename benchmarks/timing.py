@@ -1,7 +1,7 @@
 """Timing that is fair on a small, noisy machine.
 
 Entries take turns in rounds, so that a slow spell hits them all. Each turn waits for the threads of the one
-before to stop spinning. An entry's time is the median over rounds of its median within a turn.
+before to stop spinning. An entry's time is the (lower) median over rounds of its median within a turn.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from benchmarks.contenders import OURS, PEERS
 from benchmarks.entry import Entry
 
 TURN_SECONDS = 0.025
-# Every entry runs in the heats; the later rounds go to those within `CLOSE` of deciding the lead.
-HEATS, CLOSE = 2, 1.3
+# Every entry runs in the first round. The second goes to those within `FAR` of deciding the lead, and the
+# rest to those within `CLOSE`, so a distant entry's time is a rough one.
+FAR, CLOSE = 4.0, 1.3
 MIN_ROUNDS, MAX_ROUNDS = 4, 25
 
 
@@ -53,7 +54,7 @@ def rounds(entries: Sequence[Entry], seconds: float) -> list[list[float]]:
         for number in range(MAX_ROUNDS):
             if number >= MIN_ROUNDS and time.perf_counter() > deadline:
                 break
-            running = list(range(len(entries))) if number < HEATS else _finalists(entries, times)
+            running = _within(FAR if number == 1 else CLOSE, entries, times) if number else list(range(len(entries)))
             shift = number % len(running)
             for index in running[shift:] + running[:shift]:
                 times[index].append(turn(entries[index].call))
@@ -62,8 +63,8 @@ def rounds(entries: Sequence[Entry], seconds: float) -> list[list[float]]:
     return times
 
 
-def _finalists(entries: Sequence[Entry], times: list[list[float]]) -> list[int]:
-    """Goes by each entry's best turn, so that bad luck in the heats puts nobody out."""
+def _within(factor: float, entries: Sequence[Entry], times: list[list[float]]) -> list[int]:
+    """Goes by each entry's best turn, so that one unlucky turn puts nobody out."""
     best = [min(turns) for turns in times]
 
     def fastest(columns: Sequence[str]) -> float:
@@ -72,5 +73,5 @@ def _finalists(entries: Sequence[Entry], times: list[list[float]]) -> list[int]:
     return [
         index
         for index, entry in enumerate(entries)
-        if best[index] <= CLOSE * fastest(PEERS if entry.column in PEERS else [OURS])
+        if best[index] <= factor * fastest(PEERS if entry.column in PEERS else [OURS])
     ]

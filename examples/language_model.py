@@ -31,7 +31,7 @@ OPTIONS = [
     ("hidden", 256, "width of the LSTM"),
     ("batch", 32, "rows read side by side"),
     ("steps", 64, "tokens in a window"),
-    ("updates", 500, "windows to train on"),
+    ("updates", 400, "windows to train on"),
     ("learning-rate", 8e-3, "peak of the one-cycle schedule"),
     ("weight-decay", 0.1, "of AdamW"),
     ("held-out", 0.1, "share of the text, at its end, kept for validation"),

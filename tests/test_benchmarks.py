@@ -99,16 +99,17 @@ def test_the_chart_is_drawn(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_entries_take_turns_and_only_distant_ones_leave_after_the_heats(monkeypatch):
+def test_entries_take_turns_and_only_distant_ones_leave_early(monkeypatch):
     order = []
 
     def entry(column, seconds):
         return Entry(column, "", lambda: order.append(column) or seconds, None)
 
     monkeypatch.setattr(timing, "turn", lambda call: call())
-    times = timing.rounds([entry("jaxrnn", 1), entry("torch", 3), entry("lax", 3.1), entry("flax", 9)], 1e-9)
-    assert list(map(len, times)) == [timing.MIN_ROUNDS] * 3 + [timing.HEATS]
-    assert order[:8] == ["jaxrnn", "torch", "lax", "flax", "torch", "lax", "flax", "jaxrnn"]
+    seconds = {"jaxrnn": 1, "torch": 3, "lax": 3.1, "flax": 9, "onnxruntime": 90}
+    times = timing.rounds([entry(*item) for item in seconds.items()], 1e-9)
+    assert list(map(len, times)) == [timing.MIN_ROUNDS] * 3 + [2, 1]
+    assert order[:9] == [*seconds, "torch", "lax", "flax", "jaxrnn"]
 
 
 def test_timing_waits_for_spinning_threads(monkeypatch):

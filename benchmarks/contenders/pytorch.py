@@ -45,7 +45,7 @@ def entries(problem: Problem) -> Iterator[Entry]:
             if _needs_loop(problem):
                 with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but often fastest
                     scripted = torch.jit.script(torch_cells.loop(torch_cells.STEPS[problem.cell]))
-                yield _looped(COLUMN, "scripted", problem, scripted)
+                yield _looped(COLUMN, "scripted", problem, scripted)._replace(warm_ups=2)
         case Recurrence():
             yield _one_at_a_time(problem)
             yield _vmapped(problem)
