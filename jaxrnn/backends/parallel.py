@@ -114,7 +114,7 @@ def _maps_of_steps(loop: Loop, operands: Operands, pairs: list[tuple[int, int]])
     atoms, structure = jax.tree.flatten(traced.results)
     (reads,) = traced.arguments
     at_once = loop.replace(equations=traced.equations, reads=reads, writes=Results((), tuple(atoms)))
-    return structure.unflatten(direct.run(at_once, operands._replace(state=()), guard=True).outputs)
+    return jax.tree.unflatten(structure, direct.run(at_once, operands._replace(state=()), guard=True).outputs)
 
 
 def _compose(first: Map, second: Map) -> Map:

@@ -21,6 +21,6 @@ def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
     return Results(state, outputs[: len(loop.writes.outputs)], sums)
 
 
-def _is_worth_moving(equation: JaxprEqn) -> bool:
+def _is_worth_moving(_: Loop, equation: JaxprEqn) -> bool:
     """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
     return saving.is_expensive(equation)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrnn import indices, masks
 from jaxrnn.cell import Cell, PyTree, check_layer
 from jaxrnn.core.course import Course, Keys
-from jaxrnn.core.tracing import describe
+from jaxrnn.core.tracing import alike, describe
 
 
 class Given(NamedTuple):
@@ -150,8 +150,7 @@ def starting_state(layer: Cell, batch: tuple[int, ...], given: PyTree = None) ->
     initial = jax.tree.map(lambda leaf: jax.lax.broadcast(jnp.asarray(leaf), batch), layer.initial_state())
     if given is None:
         return initial
-    same_structure = jax.tree.structure(given) == jax.tree.structure(initial)
-    if not same_structure or [*map(jnp.shape, jax.tree.leaves(given))] != [a.shape for a in jax.tree.leaves(initial)]:
+    if not alike(given, initial):
         raise ValueError(
             f"state must be {describe(initial)} for this layer and the batch axes {batch}, but is {describe(given)}. "
             "Start from jaxrnn.initial_state(layer, batch_shape), or from a state that scan returned."

@@ -35,8 +35,7 @@ def run(loop: Loop, operands: Operands, backend: str) -> Results:
 
 
 def staged(loop: Loop, operands: Operands, run: stages.Runner) -> Results:
-    is_foreign = functools.partial(cpu.is_foreign, loop)
-    return stages.run_staged(loop, operands, is_foreign, run, guard=True)
+    return stages.run_staged(loop, operands, cpu.is_foreign, run, guard=True)
 
 
 def _bind(loop: Loop, operands: Operands, backend: str) -> Results:

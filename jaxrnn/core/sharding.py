@@ -40,4 +40,6 @@ def run_sharded(
 
     results = jax.P(*batch), jax.P(*(batch if last else leading))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(lambda *args: whole(*args, walk_shards), out_sharding=results)(layer, given)
+        return jax.sharding.auto_axes(lambda both: whole(both[0], both[1], walk_shards), out_sharding=results)(
+            (layer, given)
+        )

@@ -103,13 +103,18 @@ def _checked(name: str, state: PyTree, returned: Any) -> tuple[PyTree, PyTree]:
     if not isinstance(returned, tuple) or len(returned) != 2:
         raise TypeError(f"{name} must return a pair (new_state, output), but returned {describe(returned)}.")
     new_state, y = returned
-    same_structure = jax.tree.structure(state) == jax.tree.structure(new_state)
-    if not same_structure or [*map(jnp.shape, jax.tree.leaves(state))] != [*map(jnp.shape, jax.tree.leaves(new_state))]:
+    if not alike(state, new_state):
         raise ValueError(
             f"{name} must return a state like the one it is given, but was given {describe(state)} and returned "
             f"{describe(new_state)}. Return (new_state, output) in that order, and have initial_state() match it."
         )
     return new_state, y
+
+
+def alike(one: PyTree, other: PyTree) -> bool:
+    """Whether two pytrees have one structure and equal shapes."""
+    shapes = [(jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (one, other)]
+    return shapes[0] == shapes[1]
 
 
 def describe(tree: PyTree) -> str:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxrnn.plan import direct
+from jaxrnn.plan import direct, merging
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.equations import Atom, Equations
 from jaxrnn.plan.loop import Loop, Operands, Results
 
-Choice = Callable[[JaxprEqn], bool]
+Choice = Callable[[Loop, JaxprEqn], bool]
 Runner = Callable[[Loop, Operands], Results]
 
 
@@ -28,15 +28,17 @@ def split(loop: Loop, leaves: Choice) -> Stages:
     pinned = eq.needed(loop.equations, loop.writes.totals)
     for_totals = eq.variables(loop.writes.totals)
     movable = [equation for equation in stateless if for_totals.keys().isdisjoint(equation.outvars)]
-    before = eq.needed(stateless, eq.written_by(filter(leaves, movable)))
+    before = eq.needed(stateless, eq.written_by(equation for equation in movable if leaves(loop, equation)))
     rest = eq.without(loop.equations, before)
     optional = eq.without(rest, (*pinned, *eq.needed(rest, loop.writes.state)))
-    return Stages(before, *eq.partition(rest, eq.written_by(filter(leaves, optional))))
+    return Stages(
+        before, *eq.partition(rest, eq.written_by(equation for equation in optional if leaves(loop, equation)))
+    )
 
 
 def run_staged(loop: Loop, operands: Operands, leaves: Choice, run: Runner, *, guard: bool) -> Results:
     """Runs what is constant in time once, the stages before and after on all steps at once, and the rest by `run`."""
-    loop, operands = _without_constant_work(loop, operands, guard)
+    loop, operands = merging.merged(*_without_constant_work(loop, operands, guard))
     before, during, after = split(loop, leaves)
     known = _Known(loop, operands, guard)
     known.map(before, eq.read_by((*during, *after), loop.writes.flat()))

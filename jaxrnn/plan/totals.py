@@ -39,8 +39,10 @@ def factored(loop: Loop, splits: Callable[[JaxprEqn], bool] = bool) -> tuple[Loo
     products = []
     for total in loop.writes.totals:
         maker = makers.get(total) if eq.variables([total]) else None
-        is_product = maker is not None and maker.primitive.name == "dot_general" and splits(maker)
-        products.append(Product(*maker.invars, maker.params) if maker and is_product else Product(None, total, {}))
+        if maker is not None and maker.primitive.name == "dot_general" and splits(maker):
+            products.append(Product(maker.invars[0], maker.invars[1], maker.params))
+        else:
+            products.append(Product(None, total, {}))
     factors = {id(atom): atom for product in products for atom in product[:2] if atom is not None}
     writes = Results(loop.writes.state, (*loop.writes.outputs, *factors.values()))
     return loop.replace(equations=eq.needed(loop.equations, writes.flat()), writes=writes), tuple(products)

@@ -138,3 +138,17 @@ def test_the_structures_match_the_header_that_jaxlib_ships():
     source = "\n".join([header, *(f'_Static_assert({c}, "{c}");' for c in claims)])
     compiled = subprocess.run(["cc", "-fsyntax-only", "-x", "c", "-"], input=source, text=True, capture_output=True)
     assert compiled.returncode == 0, compiled.stderr
+
+
+def test_matrices_for_each_gate_and_derived_ones_become_one_matmul_inside_the_kernel():
+    def step(weights, h, x):
+        a, b, c, d = weights
+        h = jax.nn.sigmoid(x @ a + h @ b) * jax.numpy.tanh(x @ (2 * c) + h @ d)
+        return h, h
+
+    cell = jaxrnn.as_cell(step, tuple(normal(4, 8, 8) / 3), lambda _: np.zeros(8, np.float32))
+    xs = normal(2, 5, 8)
+    run = jax.jit(jax.value_and_grad(lambda cell, name: total(jaxrnn.scan(cell, xs, backend=name))), static_argnums=1)
+    assert_close(run(cell, "kernel"), run(cell, "reference"))
+    assert "dot_general" not in run.lower(cell, "kernel").as_text()
+    assert jax.jit(lambda: jaxrnn.scan(cell, xs, backend="scan")).lower().as_text().count("dot_general") == 2

@@ -54,7 +54,7 @@ class _Task:
             self.scratch[buffer] = free
             free += (sizes.capacity if buffer.place is Place.CHUNK else sizes.rows) * self.pitch(buffer)
         self.bases = {index: self.array(index, self.group) for index in range(COUNTS + 1, program.scratch_index)}
-        self.bases |= {total.index: self.array(total.index, self.task) for total in program.totals}
+        self.bases |= {total.array: self.array(total.array, self.task) for total in program.totals}
 
     def array(self, index: int, entry: Value, element: ir.Type | None = None) -> Pointer:
         return self.arrays[index].data.to(element or self.real) + entry * self.arrays[index].stride
@@ -69,7 +69,7 @@ class _Task:
         code, program, sizes = self.code, self.program, self.sizes
         for total in program.totals:
             size = math.prod(total_shape(total, self.lanes)) * program.itemsize
-            schedule.clear(code, self.bases[total.index].address, size)
+            schedule.clear(code, self.bases[total.array].address, size)
         with code.loop(sizes.blocks) as block:
             first = (self.task % sizes.parts * sizes.blocks + block) * sizes.rows
             order, counts = (self.array(index, self.group, INT32) + first for index in (ORDER, COUNTS))
@@ -147,7 +147,7 @@ class _Task:
         self.product.set(b=self.scratch[right], b_depth=self.pitch(right), b_panel=panel)
         with self.code.loop(height, step=BAND) as top:
             self.product.set(a=(self.scratch[left] if left else self.one) + top)
-            self.product.set(c=self.bases[total.index] + top * panel, c_row=panel, c_panel=height * panel)
+            self.product.set(c=self.bases[total.array] + top * panel, c_row=panel, c_panel=height * panel)
             self.multiply(self.code.value(height - top).at_most(BAND), slots, right.width)
 
     def multiply(self, rows: Any, depth: Any, width: int) -> None:

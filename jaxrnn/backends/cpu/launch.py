@@ -95,8 +95,8 @@ def _row_order(live: jax.Array | None, loop: Loop, shares: division.Division) ->
     """Each task's rows and their numbers of live steps: longest first, and dealt so that tasks take equally long."""
     spare = shares.parts * shares.blocks * shares.rows - loop.batch
     if live is None:
-        order = np.arange(loop.batch + spare, dtype=np.int32)[None]
-        return order, np.where(order < loop.batch, loop.steps, -1).astype(np.int32)
+        numbers = np.arange(loop.batch + spare, dtype=np.int32)[None]
+        return numbers, np.where(numbers < loop.batch, loop.steps, -1).astype(np.int32)
     counts = jnp.pad(live.sum(2, dtype=jnp.int32), ((0, 0), (0, spare)), constant_values=-1)
     negated, order = jax.lax.sort_key_val(-counts, jax.lax.broadcasted_iota(jnp.int32, counts.shape, 1))
     return [array.reshape(len(array), -1, shares.parts).swapaxes(1, 2) for array in (order, -negated)]

@@ -55,7 +55,7 @@ def _exp_coefficients(terms: int) -> tuple[float, ...]:
     """Of (exp(r) - 1 - r) / r^2: its Taylor series, economised in the Chebyshev basis."""
     taylor = np.polynomial.Polynomial([1 / math.factorial(k + 2) for k in range(terms + 4)])
     economised = taylor.convert([-LN2 / 2, LN2 / 2], np.polynomial.Chebyshev).truncate(terms)
-    return tuple(economised.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    return tuple(np.asarray(economised.convert(kind=np.polynomial.Polynomial).coef, float).tolist())
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:

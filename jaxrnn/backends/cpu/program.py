@@ -140,9 +140,9 @@ class Matmul(NamedTuple):
 
 
 class Total(NamedTuple):
-    """The array `index` gains the outer product of `left`, or of 1, with `right`, for each slot of a chunk."""
+    """The call's array number `array` gains the outer product of `left`, or of 1, with `right`, for each slot."""
 
-    index: int
+    array: int
     left: Buffer | None
     right: Buffer
 

@@ -22,6 +22,7 @@ class StageBuilder:
         self.temporary = temporary
         self._levels: dict[Buffer, int] = collections.defaultdict(int)
         self._stores: dict[tuple[int, int, int], list[Store]] = collections.defaultdict(list)
+        self._copies: dict[Value, Value] = {}  # the values that are in scratch already
         self._others: list[tuple[int, Pass | Matmul]] = []
 
     def store(self, value: Value, buffer: Buffer) -> Value:
@@ -32,6 +33,8 @@ class StageBuilder:
             for piece in value:
                 self._write(piece, Store(Access(buffer, offset, 1, piece.inner * (piece.outer > 1)), piece.node))
                 offset += piece.size
+        if buffer.is_scratch:
+            self._copies[value] = result
         return result
 
     def in_memory(self, value: Value, *, scratch: bool = False) -> Access:
@@ -39,7 +42,7 @@ class StageBuilder:
         (node, count, lines), *more = value
         is_there = not more and lines == 1 and node.name == "load" and node.attribute.inner == (count > 1)
         if not is_there or (scratch and not node.attribute.buffer.is_scratch):
-            ((node, _, _),) = self.store(value, self.temporary(values.size(value)))
+            ((node, _, _),) = self._copies.get(value) or self.store(value, self.temporary(values.size(value)))
         return node.attribute._replace(inner=1)
 
     def single(self, value: Value) -> Node:

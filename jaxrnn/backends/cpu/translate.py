@@ -100,7 +100,7 @@ class _Translation:
         self.states = [Buffer(Place.STATE, index, var.aval.size) for index, var in enumerate(reads.state)]
         for var, buffer in zip((*reads.rows, *reads.state, *reads.inputs), (*rows, *self.states, *inputs), strict=True):
             self.values[var] = values.stored(Access(buffer), buffer.width)
-        self.stages = stages.split(self.loop, lambda equation: as_weight_dot(self.loop, equation) is not None)
+        self.stages = stages.split(self.loop, lambda loop, equation: as_weight_dot(loop, equation) is not None)
         self.weights = {weight: next(self.indices) for weight in dict.fromkeys(self.weight_forms())}
 
     def arrays(self, place: Place, atoms: Iterable[Atom]) -> list[Buffer]:
