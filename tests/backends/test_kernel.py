@@ -48,6 +48,8 @@ def expected():
         Division(parts=3, blocks=2, rows=4, capacity=10, workers=2, team=1),
         Division(parts=23, blocks=1, rows=1, capacity=9, workers=64, team=1),
         Division(parts=1, blocks=1, rows=23, capacity=207, workers=2, team=2),
+        Division(parts=2, blocks=3, rows=4, capacity=30, workers=4, team=2, relays=True),
+        Division(parts=1, blocks=1, rows=23, capacity=207, workers=2, team=2, relays=True),
         Division(parts=2, blocks=1, rows=12, capacity=48, workers=32, team=16),
     ],
     ids=str,

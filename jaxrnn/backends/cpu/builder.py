@@ -125,6 +125,10 @@ class Pointer:
     def store(self, vector: Value) -> None:
         self.code.ir.store(vector.ir, self.address.ir, align=4)
 
+    def prefetch(self) -> None:
+        read, second_level, data = INT32(0), INT32(2), INT32(1)
+        self.code.call("llvm.prefetch.p0", self, read, second_level, data)
+
     def acquire(self) -> Value:
         return Value(self.code, self.code.ir.load_atomic(self.address.ir, "acquire", 8, typ=INT))
 
@@ -236,6 +240,10 @@ class Code:
         else:
             callee = self.ir.module.globals.get(function) or ir.Function(self.ir.module, signature, function)
         return Value(self, self.ir.call(callee, values))
+
+    def address_of(self, name: str) -> Value:
+        """A function of another module, to pass on."""
+        return self.value(ir.Function(self.ir.module, ir.FunctionType(VOID, []), name))
 
     def intrinsic(self, name: str, first: Value, *rest: Any) -> Value:
         """An LLVM intrinsic whose operands and result all have one floating-point type."""

@@ -16,7 +16,7 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jaxrnn.backends.cpu import kernel, matmul, schedule, threads
+from jaxrnn.backends.cpu import kernel, matmul, relay, schedule, threads
 from jaxrnn.backends.cpu.program import Program
 from jaxrnn.backends.cpu.target import Target
 
@@ -75,6 +75,7 @@ def _runtime(target: Target, itemsize: int) -> str:
     """Loads the functions that all kernels share, and returns the prefix of their names."""
     module, prefix = ir.Module(), f"jaxrnn_{_digest(target, itemsize)}_"
     threads.emit(module, prefix)
+    relay.emit(module, prefix)
     schedule.emit(module, prefix)
     matmul.emit(module, prefix, target, itemsize)
     load(module, target, f"{prefix}run")

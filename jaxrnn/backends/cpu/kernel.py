@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -10,8 +11,9 @@ from llvmlite import ir
 from jaxrnn.backends.cpu import matmul, passes, schedule
 from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, FLOATS, INT, INT32, Code, Pointer, Record, Value, define
 from jaxrnn.backends.cpu.program import COUNTS, LIVE, ORDER, SIZES, Buffer, Matmul, Place, Program, Stage, Total
-from jaxrnn.backends.cpu.target import Target
-from jaxrnn.backends.cpu.threads import Array, Sizes
+from jaxrnn.backends.cpu.relay import Relay
+from jaxrnn.backends.cpu.target import LINE, Target
+from jaxrnn.backends.cpu.threads import Array, Seat, Sizes
 
 BAND = 144  # rows of a total taken at once, so that their left factor stays in the cache
 
@@ -19,8 +21,12 @@ BAND = 144  # rows of a total taken at once, so that their left factor stays in 
 def emit(program: Program, target: Target, name: str, runtime: str) -> ir.Module:
     """A module whose function `name` is an FFI handler. The runtime's functions begin with `runtime`."""
     module = ir.Module()
+    with define(module, f"{name}_before", ADDRESS, INT, INT) as before:
+        relay, first, count = Record(before.arguments[0], Relay), *before.arguments[1:]
+        own = relay.arrays, relay.task, relay.worker, relay.team
+        _Task(before, program, target, runtime, own).stage(program.before, first, count, {})
     with define(module, f"{name}_task", ADDRESS, INT, INT, ADDRESS) as task:
-        _Task(task, program, target, runtime).emit()
+        _Task(task, program, target, runtime, task.arguments).emit(before.function)
     with define(module, name, ADDRESS, result=ADDRESS) as code:
         code.give(code.call(f"{runtime}run", code.arguments[0], task.function, result=ADDRESS))
     return module
@@ -33,21 +39,21 @@ def total_shape(total: Total, lanes: int) -> tuple[int, int, int]:
 
 
 class _Task:
-    def __init__(self, code: Code, program: Program, target: Target, runtime: str) -> None:
+    def __init__(self, code: Code, program: Program, target: Target, runtime: str, own: Sequence[Value]) -> None:
         self.code, self.program, self.runtime = code, program, runtime
         self.real, self.lanes = FLOATS[program.itemsize], target.lanes(program.itemsize)
-        arrays, self.task, worker, self.team = code.arguments
+        arrays, self.task, self.worker, self.team = own
         self.arrays = Record(arrays, Array)
         self.sizes = sizes = Record(self.arrays[SIZES].data, Sizes)
         self.group = self.task // sizes.parts
-        table = self.array(program.scratch_index + 1, worker, INT32)
+        table = self.array(program.scratch_index + 1, self.worker, INT32)
         self.schedule = schedule.attach(code, sizes, self.array(LIVE, self.group, BYTE).address, table.address)
         self.positions, self.owners = self.schedule.positions.to(INT), self.schedule.owners.to(INT)
         self.product = code.record(matmul.Product)
         self.one = code.allocate(self.real)
         self.one[0] = 1.0
 
-        free = self.array(program.scratch_index, worker)
+        free = self.array(program.scratch_index, self.worker)
         self.scratch: dict[Buffer, Pointer] = {}
         states = [state for _, state, _ in program.states]
         for buffer in *states, *map(_next, states), *program.temporaries:
@@ -65,7 +71,7 @@ class _Task:
     def call(self, name: str, *arguments: Any, **options: Any) -> Value:
         return self.code.call(self.runtime + name, *arguments, **options)
 
-    def emit(self) -> None:
+    def emit(self, before: ir.Function) -> None:
         code, program, sizes = self.code, self.program, self.sizes
         for total in program.totals:
             size = math.prod(total_shape(total, self.lanes)) * program.itemsize
@@ -77,7 +83,7 @@ class _Task:
             with code.loop(self.schedule.rows) as row:
                 for start, state, _ in program.states:
                     self.copy(self.scratch[state] + row * self.pitch(state), self.by_row(start, order[row]), state)
-            self.chunks()
+            self.chunks(before)
             with code.loop(self.schedule.rows) as row:
                 for _, state, final in program.states:
                     last = self.states(counts[row])[state]
@@ -99,9 +105,14 @@ class _Task:
                 places[one] = is_even.choose(self.scratch[one].address, self.scratch[other].address).to(self.real)
         return places
 
-    def chunks(self) -> None:
+    def chunks(self, before: ir.Function) -> None:
         code, program = self.code, self.program
         rounds, done = code.variable(0), code.variable(0)
+        team, relays = self.team, self.sizes.relays != 0
+        rounds_team = relays.choose(code.record(Seat).set(size=1).address, team)  # a relay's helper is busy
+        relay = code.record(Relay).set(
+            stage=before, arrays=self.arrays, task=self.task, worker=self.worker, team=rounds_team
+        )
 
         def has_chunk() -> Value:
             rounds.value = self.call("next_chunk", self.schedule, result=INT)
@@ -109,15 +120,35 @@ class _Task:
 
         with code.repeat(has_chunk):
             slots, widths, first = self.schedule.slots, self.schedule.widths.to(INT), code.variable(0)
-            self.stage(program.before, 0, slots, {})
+            ready = code.variable(relays.choose(0, slots))
+            with code.when(relays):
+                relay.set(slots=slots, claimed=0, finished=0)
+                self.call("offer", team, code.address_of(f"{self.runtime}run_ahead"), relay)
+            with code.when(relays == 0):
+                code.call(before.name, relay, 0, slots)
+            self.team = rounds_team
             with code.loop(rounds.value) as index:
                 width = widths[index]
+                with code.when(first.value + width > ready.value):
+                    ready.value = self.call("await_slots", relay, ready.value, first.value + width, result=INT)
+                with code.when(relays):
+                    self.fetch_products(first.value + width, (first.value + 2 * width).at_most(slots))
                 self.stage(program.during, first.value, width, self.states(done.value))
                 first.value += width
                 done.value += 1
+            with code.when(relays):
+                self.call("collect", team)
+            self.team = team
             self.stage(program.after, 0, slots, {})
             for total in program.totals:
                 self.accumulate(total, slots)
+
+    def fetch_products(self, first: Value, stop: Value) -> None:
+        """Starts to bring in these slots of the matmuls before the loop, which are in another core's cache."""
+        for result in (item.result for item in self.program.before if isinstance(item, Matmul)):
+            pitch = self.pitch(result)
+            with self.code.loop(stop * pitch, start=first * pitch, step=LINE // self.program.itemsize) as offset:
+                (self.scratch[result] + offset).prefetch()
 
     def stage(self, stage: Stage, first: Any, rows: Value, states: dict[Buffer, Pointer]) -> None:
         """Runs `stage` on `rows` rows, which have the slots from `first` on."""

@@ -9,7 +9,7 @@ from ctypes import c_int64, c_void_p
 
 from llvmlite import ir
 
-from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, INT32, Code, Pointer, Record, Value, define, structure
+from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, Code, Pointer, Record, Value, define, structure
 from jaxrnn.backends.cpu.target import LINE, Target
 from jaxrnn.backends.cpu.threads import Seat
 
@@ -56,7 +56,9 @@ def emit(module: ir.Module, prefix: str, target: Target, itemsize: int) -> None:
     with define(module, f"{prefix}multiply", ADDRESS, ADDRESS) as code:
         team, product = Record(code.arguments[0], Seat), Record(code.arguments[1], Product)
         with code.when((team.size > 1) & (product.rows * product.depth * product.vectors >= SHARED_FROM)):
-            code.call(f"{prefix}share", team, share, product)
+            code.call(f"{prefix}offer", team, share, product)
+            code.call(share.name, product, 0, team.size)
+            code.call(f"{prefix}collect", team)
             code.give()
         code.call(share.name, product, 0, 1)
 
@@ -126,11 +128,6 @@ def _emit_share(code: Code, tiles: Pointer, limits: Pointer, target: Target, ite
             column.value += width
 
 
-def _prefetch(code: Code, pointer: Pointer) -> None:
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
-    code.call("llvm.prefetch.p0", pointer, read, second_level, data)
-
-
 def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, height: int, width: int) -> ir.Function:
     with define(module, name, ADDRESS, ADDRESS, ADDRESS, ADDRESS, INT, INT, INT, INT) as code:
         product, lanes = Record(code.arguments[0], Product), target.lanes(itemsize)
@@ -145,7 +142,7 @@ def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, heig
         per_line = max(1, min(PANEL, LINE // target.vector_bytes))
         for row, v in cells if height >= FETCHING_HEIGHT else ():
             if v % per_line == 0:
-                _prefetch(code, places[row, v])
+                places[row, v].prefetch()
 
         # A small tile splits the depth over several sets of sums, to hide the latency of a multiply-add.
         zero = code.value(0.0, ir.VectorType(FLOATS[itemsize], lanes))
@@ -161,7 +158,7 @@ def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, heig
                     rights[v] = (columns[v] + k * b_depth).load(lanes)
                 sums[row, v].value = code.fma(lefts[row], rights[v], sums[row, v].value)
             for column in columns[::per_line] if height >= FETCHING_HEIGHT else ():
-                _prefetch(code, column + ahead + k * pace)
+                (column + ahead + k * pace).prefetch()
 
         whole = depth - depth % len(sets)
         with code.loop(whole, step=len(sets)) as k:

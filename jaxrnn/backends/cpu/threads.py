@@ -21,26 +21,26 @@ from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, INT, INT32, Code, Record,
 from jaxrnn.backends.cpu.target import LINE
 
 # A call's first operand. `launch.Division` says what they mean.
-SIZES = "groups parts blocks rows capacity workers team steps row_stride time_stride reverse masked".split()  # noqa: SIM905
+SIZES = "groups parts blocks rows capacity workers team relays steps row_stride time_stride reverse masked".split()  # noqa: SIM905
 Sizes = structure("Sizes", **dict.fromkeys(SIZES, c_int32))
 
 # Every buffer leads with an axis of groups, tasks or workers; `stride` is 0 if they all share one entry.
 Array = structure("Array", data=c_void_p, stride=c_int64)
-_Padding = c_int64 * (2 * LINE // 8)
+Padding = c_int64 * (2 * LINE // 8)  # keeps what two threads write out of each other's cache lines
 Seat = structure(
     "Seat",
     offered=c_int64,
     work=c_void_p,
     request=c_void_p,
     size=c_int64,
-    gap=_Padding,
+    gap=Padding,
     claimed=c_int64,
     done=c_int64,
-    end=_Padding,
+    end=Padding,
 )
 Job = structure(
     "Job", kernel=c_void_p, arrays=c_void_p, seats=c_void_p, tasks=c_int64, team=c_int64,
-    claimed=c_int64, done=c_int64, started=c_int64, owners=c_int64, end=_Padding,
+    claimed=c_int64, done=c_int64, started=c_int64, owners=c_int64, end=Padding,
 )  # fmt: skip
 
 CLOSED = -1  # offered by a leader that has finished
@@ -49,13 +49,13 @@ HUGE_PAGE, ADVISE_HUGE_PAGES = 2**21, 14
 
 
 def emit(module: ir.Module, prefix: str) -> None:
-    """Defines `run(frame, kernel)`, which calls `kernel(arrays, task, worker, team)`, and `share`."""
+    """Defines `run(frame, kernel)`, which calls `kernel(arrays, task, worker, team)`, `offer` and `collect`."""
     _emit_sharing(module, prefix)
     _emit_work(module, prefix)
     _emit_run(module, prefix)
 
 
-def _wait_while(code: Code, condition: Callable[[], Value]) -> None:
+def wait_while(code: Code, condition: Callable[[], Value]) -> None:
     tries = code.variable(0)
     with code.repeat(condition):
         tries.value += 1
@@ -71,22 +71,24 @@ def _emit_sharing(module: ir.Module, prefix: str) -> None:
             code.call(leader.work, leader.request, index, leader.size)
             leader[index].field("done").atomic("xchg", offer)
 
-    # share(team, work, request) calls work(request, index, size) for each index of the team.
-    with define(module, f"{prefix}share", ADDRESS, ADDRESS, ADDRESS) as code:
+    # offer(team, work, request) asks for work(request, index, size) for each index from 1, and collect(team) sees to it.
+    with define(module, f"{prefix}offer", ADDRESS, ADDRESS, ADDRESS) as code:
         team, work, request = code.arguments
-        leader = Record(team, Seat).set(work=work, request=request)
-        offer = leader.field("offered").atomic("add", 1) + 1
-        code.call(work, request, 0, leader.size)
+        Record(team, Seat).set(work=work, request=request).field("offered").atomic("add", 1)
+
+    with define(module, f"{prefix}collect", ADDRESS) as code:
+        leader = Record(code.arguments[0], Seat)
+        offer = leader.offered
         with code.loop(leader.size, start=1) as index:
             take(code, leader, index, offer)
         with code.loop(leader.size, start=1) as index:
-            _wait_while(code, lambda: leader[index].field("done").acquire() != offer)
+            wait_while(code, lambda: leader[index].field("done").acquire() != offer)
 
     with define(module, f"{prefix}sit", ADDRESS, INT) as code:
         leader, index = Record(code.arguments[0], Seat), code.arguments[1]
         seen = code.variable(0)
         with code.repeat(lambda: seen.value != CLOSED):
-            _wait_while(code, lambda: leader.field("offered").acquire() == seen.value)
+            wait_while(code, lambda: leader.field("offered").acquire() == seen.value)
             seen.value = leader.field("offered").acquire()
             take(code, leader, index, seen.value)
 
@@ -147,7 +149,7 @@ def _emit_run(module: ir.Module, prefix: str) -> None:
                 code.call(api.error_destroy, _request(code, ffi.DestroyArgs).set(error=error))
                 code.call(f"{prefix}release", job)
         code.call(f"{prefix}work", job)
-        _wait_while(code, lambda: job.field("done").acquire() < tasks)
+        wait_while(code, lambda: job.field("done").acquire() < tasks)
         code.call(f"{prefix}release", job)
 
 
