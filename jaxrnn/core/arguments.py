@@ -46,6 +46,11 @@ class Layout:
     def sizes(self) -> tuple[int, int]:
         return math.prod(self.batch), 1 if self.steps is None else self.steps
 
+    @property
+    def is_swapped(self) -> bool:
+        """Whether time comes first in memory. One row has no order, and XLA would copy it to exchange its axes."""
+        return self.time_major and self.sizes[0] != 1
+
     def rows_in(self, array: jax.Array) -> jax.Array:
         return array.reshape(self.sizes[0], *array.shape[len(self.batch) :])
 
@@ -54,12 +59,12 @@ class Layout:
 
     def steps_in(self, array: jax.Array) -> jax.Array:
         features = array.shape[len(self.leading) :]
-        if self.time_major:
+        if self.is_swapped:
             return array.reshape(*self.sizes[::-1], *features).swapaxes(0, 1)
         return array.reshape(*self.sizes, *features)
 
     def steps_out(self, array: jax.Array) -> jax.Array:
-        return (array.swapaxes(0, 1) if self.time_major else array).reshape((*self.leading, *array.shape[2:]))
+        return (array.swapaxes(0, 1) if self.is_swapped else array).reshape((*self.leading, *array.shape[2:]))
 
 
 def check_values(layer: Cell, given: Given, timed: bool, time_major: bool) -> Given:
@@ -181,7 +186,7 @@ def normalised(layer: Cell, given: Given, layout: Layout, reverse: bool) -> Batc
     keys = None if given.key is None else Keys.split(_as_key(given.key), batch, steps)
     context = jax.tree.map(layout.rows_in, given.context)
     edges = None if resets is None else (resets, jnp.concatenate([resets[:, 1:], jnp.zeros_like(resets[:, :1])], 1))
-    course = Course(live, edges, context, keys, batch, steps, given.mask is not None, reverse, layout.time_major)
+    course = Course(live, edges, context, keys, batch, steps, given.mask is not None, reverse, layout.is_swapped)
     state = jax.tree.map(layout.rows_in, starting_state(layer, layout.batch, given.state))
     return Batch(state, jax.tree.map(layout.steps_in, given.xs), course, valid)
 

@@ -154,3 +154,12 @@ def test_matrices_for_each_gate_and_derived_ones_become_one_matmul_inside_the_ke
     assert_close(run(cell, "kernel"), run(cell, "reference"))
     assert "dot_general" not in run.lower(cell, "kernel").as_text()
     assert jax.jit(lambda: jaxrnn.scan(cell, xs, backend="scan")).lower().as_text().count("dot_general") == 2
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_neither_layout_is_copied(batch, time_major):
+    xs = jax.ShapeDtypeStruct((100_000, batch, 8) if time_major else (batch, 100_000, 8), np.float32)
+    run = jax.jit(lambda cell, xs: jaxrnn.scan(cell, xs, time_major=time_major))
+    compiled = run.lower(drawn(jaxrnn.GRU.init, 8, 8), xs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < xs.size

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn.backends.cpu import division, engine, kernel, matmul, schedule, target, threads, translate
-from jaxrnn.backends.cpu.program import Place, Weight
-from jaxrnn.plan.loop import Levels, Loop, Results, under
+from jaxrnn.backends.cpu.program import Place, Program, Weight
+from jaxrnn.plan.equations import Atom
+from jaxrnn.plan.loop import Levels, Loop, Operands, Results, under
 
 INLINED_VECTORS = 128  # a recurrent matmul this small costs less than the call that would do it
 INLINED_ROWS = 3
@@ -21,57 +22,67 @@ INLINED_ROWS = 3
 
 def run(loop: Loop, levels: Levels, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """The flat results of `loop`, mapped over `levels`."""
-    processor, groups = target.host(), math.prod(size for size, _ in levels)
-    program = translate.translate(loop)
+
+    # These come outermost, where XLA cancels them against the caller's own exchange of the axes.
+    def in_memory_order(array: jax.Array, atom: Atom) -> jax.Array:
+        return array.swapaxes(-2 - atom.aval.ndim, -1 - atom.aval.ndim) if loop.time_major else array
+
+    operands, sizes = loop.operands(arrays), [size for size, _ in reversed(levels)]
+    operands = operands._replace(inputs=tuple(map(in_memory_order, operands.inputs, loop.reads.inputs)))
+    grouped = loop.operands(_grouped(array, levels, index) for index, array in enumerate(operands.flat()))
+    like = loop.writes._replace(state=loop.reads.state)
+    results = loop.results(
+        array.reshape(*sizes, *array.shape[1:]).astype(atom.aval.dtype)
+        for array, atom in zip(_call(loop, grouped, math.prod(sizes)).flat(), like.flat(), strict=True)
+    )
+    return results._replace(outputs=tuple(map(in_memory_order, results.outputs, like.outputs))).flat()
+
+
+def _call(loop: Loop, operands: Operands, groups: int) -> Results:
+    """Every array leads with an axis of groups, and those with a time axis are in the order of memory."""
+    processor, program = target.host(), translate.translate(loop)
     lanes, dtype = processor.lanes(program.itemsize), np.dtype(f"float{8 * program.itemsize}")
     shares = division.divide(program, lanes, groups, loop.batch, loop.steps, target.cores())
     if shares.rows <= INLINED_ROWS:
         program = translate.translate(loop, INLINED_VECTORS * lanes)
 
-    weights, rows, state, inputs, live = loop.operands(
-        _grouped(array, levels, index) for index, array in enumerate(arrays)
+    weights, rows, state, inputs, live = operands
+    timed, strides = (
+        ((loop.steps, loop.batch), (1, loop.batch)) if loop.time_major else ((loop.batch, loop.steps), (loop.steps, 1))
     )
-    strides = (1, loop.batch) if loop.time_major else (loop.steps, 1)
     sizes = dict(shares._asdict(), groups=groups, steps=loop.steps, row_stride=strides[0], time_stride=strides[1])
     sizes |= {"reverse": loop.reverse, "masked": live is not None}
-    operands = [
+    arguments = [
         np.array([[sizes[name] for name in threads.SIZES]], np.int32),
         np.ones((1, 1), bool) if live is None else live,
         *_row_order(live, loop, shares),
-        *(array.astype(dtype) for array in (*rows, *state, *(_in_memory_order(loop, array) for array in inputs))),
+        *(array.astype(dtype) for array in (*rows, *state, *inputs)),
         *(_prepared(weights[weight.source].astype(dtype), weight, lanes) for weight in program.weights),
     ]
-
-    timed = (loop.steps, loop.batch) if loop.time_major else (loop.batch, loop.steps)
-    scratch = shares.rows * program.scratch_width(Place.STATE, Place.ROUND) + shares.capacity * program.scratch_width(
-        Place.CHUNK
-    )
-    shapes = Results(
-        tuple((groups, loop.batch, *var.aval.shape) for var in loop.reads.state),
-        tuple((groups, *timed, *atom.aval.shape) for atom in loop.writes.outputs),
-        tuple((groups * shares.parts, *kernel.total_shape(total, lanes)) for total in program.totals),
-    )
-    types = [
-        jax.ShapeDtypeStruct(shape, dtype) for shape in (*shapes.flat(), (shares.workers, scratch + 2 * target.LINE))
+    shapes = [
+        *((groups, loop.batch, *var.aval.shape) for var in loop.reads.state),
+        *((groups, *timed, *atom.aval.shape) for atom in loop.writes.outputs),
+        *((groups * shares.parts, *kernel.total_shape(total, lanes)) for total in program.totals),
     ]
-    table = 2 * schedule.table_size(shares.rows, shares.capacity) + target.LINE
-    types.append(jax.ShapeDtypeStruct((shares.workers, table), np.int32))
-    state, outputs, totals = loop.results(jax.ffi.ffi_call(engine.register(program, processor), types)(*operands))
+    types = [*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), *_scratch(program, shares, dtype)]
+    results = loop.results(jax.ffi.ffi_call(engine.register(program, processor), types)(*arguments))
+    totals = (
+        _unpacked(_summed(array, shares.parts), total.right.width).reshape(groups, *atom.aval.shape)
+        for array, total, atom in zip(results.totals, program.totals, loop.writes.totals, strict=True)
+    )
+    return results._replace(totals=tuple(totals))
 
-    results = Results(
-        state,
-        tuple(_in_memory_order(loop, output) for output in outputs),
-        tuple(
-            _unpacked(_summed(array, shares.parts), total.right.width).reshape(groups, *atom.aval.shape)
-            for array, total, atom in zip(totals, program.totals, loop.writes.totals, strict=True)
-        ),
-    )
-    leading = [size for size, _ in reversed(levels)]
-    like = loop.writes._replace(state=loop.reads.state).flat()
-    return tuple(
-        array.reshape(*leading, *array.shape[1:]).astype(atom.aval.dtype)
-        for array, atom in zip(results.flat(), like, strict=True)
-    )
+
+def _scratch(program: Program, shares: division.Division, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
+    """Each worker's floats and its schedule. They are results, so that XLA owns and reuses the memory."""
+    floats = shares.rows * program.scratch_width(Place.STATE, Place.ROUND)
+    floats += shares.capacity * program.scratch_width(Place.CHUNK)
+    integers = 2 * schedule.table_size(shares.rows, shares.capacity)
+    gap = target.LINE  # elements, to keep workers out of each other's cache lines
+    return [
+        jax.ShapeDtypeStruct((shares.workers, size + gap), kind)
+        for size, kind in ((floats, dtype), (integers, np.int32))
+    ]
 
 
 def _summed(array: jax.Array, parts: int) -> jax.Array:
@@ -85,10 +96,6 @@ def _grouped(array: jax.Array, levels: Levels, index: int) -> jax.Array:
     if all(axis is None for _, (axis,) in own):
         return array[None]
     return jax.lax.collapse(under(own, lambda array: array)(array), 0, len(levels))
-
-
-def _in_memory_order(loop: Loop, array: jax.Array) -> jax.Array:
-    return array.swapaxes(1, 2) if loop.time_major else array
 
 
 def _row_order(live: jax.Array | None, loop: Loop, shares: division.Division) -> Sequence[Any]:
