@@ -17,11 +17,11 @@ def draw(summaries: Sequence[Summary], subtitle: str, path: Path) -> None:
     means = [summary.lead for summary in summaries]
     colours = ["#7fb3d5" if mean >= 1 else "#f0a58f" for mean in means]
     axes.barh(rows, [mean - 1 for mean in means], 0.6, 1, color=colours, label="geometric mean")
-    cases = [(lead, row) for row, summary in enumerate(summaries) for lead in summary.leads]
-    axes.scatter(*zip(*cases, strict=True), s=12, color="#1b2631", alpha=0.7, linewidths=0, zorder=3, label="one case")
+    leads, places = zip(*((lead, row) for row in rows for lead in summaries[row].leads), strict=True)
+    axes.scatter(leads, places, s=12, color="#1b2631", alpha=0.7, linewidths=0, zorder=3, label="one case")
     axes.axvline(1, color="#1b2631", linewidth=1)
 
-    low, high = min(0.9, min(cases)[0]) / 1.1, max(2, max(cases)[0]) * 1.1
+    low, high = min(0.9, *leads) / 1.1, max(2, *leads) * 1.1
     ticks = [tick for tick in (0.1, 0.2, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100) if low <= tick <= high]
     axes.set(xscale="log", xlim=(low, high), ylim=(len(summaries) - 0.4, -0.6))
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])

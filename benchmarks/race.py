@@ -15,8 +15,9 @@ from benchmarks import contenders, machine, timing
 from benchmarks.contenders import OURS, PEERS
 from benchmarks.problems import Problem, Step
 
-# On the norm of the difference, relative to the norm of the array.
-TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "bfloat16": 0.1, "float16": 0.02}
+# On the norm of the difference, relative to the norm of the array. In half precision the peers sum a weight's
+# gradient over time in that type and drift by tens of percent, so there the check catches gross errors only.
+TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "bfloat16": 0.5, "float16": 0.1}
 
 
 class Disagreement(Exception):

@@ -32,6 +32,6 @@ def summarise(races: Sequence[Race]) -> list[Summary]:
         leads = [lead for lead, _ in group]
         worst_lead, worst = min(group, key=lambda pair: pair[0])
         over_scan = [lead for _, race in group if (lead := race.lead_over("scan"))]
-        scan = (statistics.geometric_mean(over_scan), min(over_scan)) if over_scan else (None, None)
+        scan = statistics.geometric_mean(over_scan) if over_scan else None, min(over_scan, default=None)
         summaries.append(Summary(suite, mode, statistics.geometric_mean(leads), worst_lead, worst.case, *scan, leads))
     return summaries

@@ -37,7 +37,7 @@ def race_line(race: Race, columns: Sequence[str]) -> str:
     ours, rival = race.best(OURS), race.best(*race.rivals)
     assert ours is not None
     cells = [
-        *(_number(best and 1e3 * best.seconds) for best in map(race.best, columns)),
+        *(_number(1e3 * best.seconds if best else None) for best in map(race.best, columns)),
         _ratio(race.lead),
         _number(race.tokens / race.seconds / 1e3),
         _number(race.flops / race.seconds / 1e9),

@@ -97,7 +97,9 @@ def _wrap(
     step: Callable[..., Any], params: Any, start: Callable[[Any], Any], export: Callable[[Any], Arrays]
 ) -> Wrapped:
     structure = jax.tree.structure(params)
-    return jaxrnn.as_cell(step, params, start), lambda cell: export(structure.unflatten(jax.tree.leaves(cell)))
+    return jaxrnn.as_cell(step, params, start), lambda cell: export(
+        jax.tree.unflatten(structure, jax.tree.leaves(cell))
+    )
 
 
 _AUTHORS = {None: _built_in, "user": _by_user, "flax": _by_flax, "equinox": _by_equinox}

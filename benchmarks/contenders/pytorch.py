@@ -120,7 +120,8 @@ def _fused(problem: Recurrence) -> Entry:
         for piece in np.split(row, 1 + np.flatnonzero(resets[1:]))
     ]
     pieces.sort(key=len, reverse=True)
-    packed = pack_padded_sequence(torch.nn.utils.rnn.pad_sequence(pieces), [len(piece) for piece in pieces]).to(DEVICE)
+    packed = pack_padded_sequence(torch.nn.utils.rnn.pad_sequence(pieces), [len(piece) for piece in pieces])
+    packed = packed._replace(data=packed.data.to(DEVICE))
     inverse = packed.data.argsort()
 
     def apply(xs: Tensor) -> Tensor:

@@ -45,7 +45,8 @@ class Full(Network):
 
     def __init__(self, problem: Training, device: str) -> None:
         super().__init__(problem, device, [problem.weights["layers"]])
-        self.carried, self.state = problem.directions == 1, None
+        self.carried = problem.directions == 1
+        self.state: Any = None
 
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
         features, state = self.cells[0](functional.embedding(ids, self.table), self.state)
