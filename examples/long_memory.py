@@ -19,6 +19,7 @@ import common
 import jax
 import jax.numpy as jnp
 import optax
+from matplotlib.figure import Figure
 
 import jaxrnn
 from jaxrnn import analysis
@@ -106,14 +107,18 @@ def train(model: jaxrnn.Stack, task: Task, key: jax.Array, args: argparse.Namesp
 
 
 def plot(path: Path, task: Task, before: dict, after: dict, curves: dict) -> None:
-    with common.drawing(path, 3) as (left, middle, right):
-        analysis.plot_gradient_flow(before, axes=left).set_title("Before training")
-        analysis.plot_gradient_flow(after, axes=middle).set_title("After training")
-        for name, losses in curves.items():
-            right.plot(losses, label=name, linewidth=0.7)
-        right.axhline(task.guessing, color="black", linestyle=":", label="guessing")
-        right.set(title="Training", xlabel="update", ylabel="loss", yscale="log")
-        right.legend()
+    figure = Figure(figsize=(14, 4), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
+    analysis.plot_gradient_flow(before, axes=left).set_title("Before training")
+    analysis.plot_gradient_flow(after, axes=middle).set_title("After training")
+    for name, losses in curves.items():
+        right.plot(losses, label=name, linewidth=0.7)
+    right.axhline(task.guessing, color="black", linestyle=":", label="guessing")
+    right.set(title="Training", xlabel="update", ylabel="loss", yscale="log")
+    right.legend(loc="lower left")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+    print(f"Drew {path}")
 
 
 def parse_arguments() -> argparse.Namespace:

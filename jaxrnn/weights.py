@@ -141,7 +141,9 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 def prepared(cell: Any, state: Any, x: Any) -> tuple[Any, Any, jax.Array, jnp.dtype]:
     """Checks `x`, and returns `cell`, `state` and `x` in the type to compute in, and then the type of the output."""
     check_input(cell, x, cell.input_weight)
-    return *cast((cell, state, x), widened(cell, state, x)), promoted(cell, x)
+    output_type = promoted(cell, x)
+    cell, state, x = cast((cell, state, x), widened(cell, state, x))
+    return cell, state, x, output_type
 
 
 def affine(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -41,6 +41,12 @@ def test_sizes_of_1e_minus_30_and_1e30_are_kept(rate):
     assert float(flow.share.sum()) == pytest.approx(1, abs=1e-4)
 
 
+def test_half_precision_is_analysed_in_float32():
+    cell = jaxrnn.IndRNN(np.float16([[1]]), np.float16([0.5]))
+    flow = analysis.gradient_flow(cell, np.ones((50, 1), np.float16))
+    np.testing.assert_allclose([flow.state, flow.input], [0.5 ** np.arange(49, -1, -1)] * 2, rtol=1e-5)
+
+
 def test_padding_resets_reverse_and_time_major():
     xs = np.float32([[1, 1], [1, np.nan], [1, 1], [1, 1], [1, np.nan]])
     mask, resets = ~np.isnan(xs), np.zeros((5, 2), bool)

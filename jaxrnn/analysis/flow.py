@@ -34,7 +34,7 @@ def gradient_flow(layer: jaxrnn.Cell, xs: PyTree, loss: Loss | None = None, **op
 
     `loss(state, ys)` makes a scalar of what `scan` returns. The default is each row's last real output
     along one fixed direction of length 1, summed over the rows. Time and memory are linear in the length.
-    Norms are right down to the smallest normal number of the gradient's type, 1e-38 in float32.
+    It works in float32 or wider, and norms are right down to that type's smallest normal number, 1e-38.
 
     The quantities are those of Pascanu et al. (2013), "On the difficulty of training recurrent neural networks".
 
@@ -45,12 +45,12 @@ def gradient_flow(layer: jaxrnn.Cell, xs: PyTree, loss: Loss | None = None, **op
     """
 
     def measure(tape: Tape) -> GradientFlow:
-        states = {t.path: _norm(t.state_gradient, tape.lag.shape) for t in tape.tracks if _has_leaves(t.state_gradient)}
+        states = {t.name: _norm(t.state_gradient, tape.lag.shape) for t in tape.tracks if _has_leaves(t.state_gradient)}
         total = tape.weight_gradient
         size = _norm(total, ())
         size = jnp.where(size == 0, 1, size)
 
-        def compare(term: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def compare(term: jaxrnn.Cell) -> tuple[jax.Array, jax.Array]:
             pairs = zip(_parts(term), _parts(total), strict=True)
             return _norm(term, ()), sum((jnp.vdot(a / size, b / size) for a, b in pairs), jnp.zeros(()))
 
@@ -71,8 +71,7 @@ def step_gradients(layer: jaxrnn.Cell, xs: PyTree, loss: Loss | None = None, **o
     >>> jaxrnn.analysis.step_gradients(decay, jnp.ones(3), lambda state, ys: state).params.tolist()
     [0.0, 0.5, 1.5]
     """
-    terms = _analysed(lambda tape: tape.map_steps(list), layer, xs, loss, options)
-    return jax.tree.structure(layer).unflatten(terms)
+    return _analysed(lambda tape: tape.map_steps(lambda term: term), layer, xs, loss, options)
 
 
 def memory_horizon(
@@ -110,8 +109,19 @@ def _analysed(measure: Callable[[Tape], Any], layer: jaxrnn.Cell, xs: PyTree, lo
     for name in arrays.keys() & {"lengths", "mask", "resets"}:
         arrays[name] = None if arrays[name] is None else jnp.asarray(arrays[name])
     objective = _last_output if loss is None else functools.partial(_checked_loss, loss)
-    # Compiled anew each time, since a cache could not see a change in what `loss` closes over.
-    return jax.jit(lambda layer, xs, arrays: measure(record(layer, xs, objective, arrays | fixed)))(layer, xs, arrays)
+
+    @jax.jit  # anew for each call, since a cache could not see a change in what `loss` closes over
+    def run(*arguments: PyTree) -> Any:
+        layer, xs, arrays = jax.tree.map(_widened, arguments)
+        return measure(record(layer, xs, objective, arrays | fixed))
+
+    return run(layer, xs, arrays)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    """Half precision as float32, since a float16 gradient is zero below 1e-7."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.astype(jnp.float32) if is_narrow else array
 
 
 def _checked_loss(loss: Loss, state: PyTree, ys: PyTree, lag: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import jaxrnn
 
 PyTree = Any
+Path = tuple[str | int, ...]  # attributes and indices, from a model to a layer in it
 Loss = Callable[[PyTree, PyTree, jax.Array], jax.Array]  # of the final state, the outputs and `Tape.lag`
 
 
@@ -31,17 +32,26 @@ class Reading(NamedTuple):
 class Track(NamedTuple):
     """One layer that has no parts. Its arrays have the leading axes of `xs`."""
 
-    path: str
-    layer: Any  # None if it is frozen
+    path: Path
     reading: Reading
     state_gradient: PyTree  # None for a leaf that has no derivative
     output_gradient: PyTree  # zero for an output that is a part of the state, whose gradient includes it
+
+    @property
+    def name(self) -> str:
+        return "layer" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+
+    def within(self, model: Any) -> jaxrnn.Cell:
+        for part in self.path:
+            model = model[part] if isinstance(part, int) else getattr(model, part)
+        return model
 
 
 @dataclasses.dataclass(frozen=True)
 class Tape:
     """A run of a model. `lag` counts the real steps read after each step, and is -1 at the others."""
 
+    model: jaxrnn.Cell
     tracks: list[Track]
     weight_gradient: PyTree
     input_gradient: PyTree
@@ -49,32 +59,30 @@ class Tape:
     time_axis: int
     options: dict[str, Any]
 
-    def map_steps(self, function: Callable[[list[jax.Array]], PyTree]) -> PyTree:
+    def map_steps(self, function: Callable[[jaxrnn.Cell], PyTree]) -> PyTree:
         """`function` of each step's term in the weight gradient. Only one step's term is held at a time."""
-        tracks = [track for track in self.tracks if jax.tree.leaves(track.layer)]
-        arrays = [(track.reading, track.state_gradient, track.output_gradient) for track in tracks], self.lag >= 0
 
-        def one(step: PyTree) -> PyTree:
-            items, live = step
-            terms = [self._replay(track.layer, item, live) for track, item in zip(tracks, items, strict=True)]
-            return function(jax.tree.leaves(terms))
+        def effect(model: jaxrnn.Cell, items: list[PyTree], live: jax.Array) -> jax.Array:
+            pairs = zip(self.tracks, items, strict=True)
+            return sum((self._replay(track.within(model), item, live) for track, item in pairs), jnp.zeros(()))
 
-        return jax.lax.map(one, jax.tree.map(lambda array: jnp.moveaxis(array, self.time_axis, 0), arrays))
+        items = [(track.reading, track.state_gradient, track.output_gradient) for track in self.tracks]
+        steps = jax.tree.map(lambda array: jnp.moveaxis(array, self.time_axis, 0), (items, self.lag >= 0))
+        return jax.lax.map(lambda step: function(jax.grad(effect)(self.model, *step)), steps)
 
-    def _replay(self, layer: jaxrnn.Cell, item: PyTree, live: jax.Array) -> PyTree:
-        def effect(layer: jaxrnn.Cell, item: PyTree, **extras: Any) -> jax.Array:
+    def _replay(self, layer: jaxrnn.Cell, item: PyTree, live: jax.Array) -> jax.Array:
+        """What `layer` returns at one step, times the gradients that reach it."""
+
+        def step(layer: jaxrnn.Cell, nothing: tuple[()], item: PyTree, **extras: Any) -> tuple[tuple[()], jax.Array]:
             (state, x, keys), *gradients = item
             for name, data in keys.items():
                 extras[name] = jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.options["key"]))
             results = jax.tree.leaves(_differentiable(jaxrnn.call(layer, state, x, **extras)))
             pairs = zip(results, jax.tree.leaves(gradients), strict=True)
-            return sum(((a * b.astype(a.dtype)).real.astype(float).sum() for a, b in pairs), jnp.zeros(()))
+            return nothing, sum(((a * b.astype(a.dtype)).real.astype(float).sum() for a, b in pairs), jnp.zeros(()))
 
-        def total(layer: jaxrnn.Cell) -> jax.Array:
-            cell, leaves = _as_cell(lambda p, s, x, **e: (s, effect(p, x, **e)), layer, lambda _: (), item, live.ndim)
-            return jaxrnn.step(cell, leaves, mask=live, context=self.options.get("context"))[1].sum()
-
-        return jax.grad(total)(layer)
+        cell, leaves = _as_cell(step, layer, lambda _: (), item, live.ndim)
+        return jaxrnn.step(cell, leaves, mask=live, context=self.options.get("context"))[1].sum()
 
 
 def record(layer: jaxrnn.Cell, xs: PyTree, loss: Loss, options: dict[str, Any]) -> Tape:
@@ -91,7 +99,7 @@ def record(layer: jaxrnn.Cell, xs: PyTree, loss: Loss, options: dict[str, Any]) 
     lag = _lags(leading, time_axis, options)
 
     def run(walk: _Run, layer: jaxrnn.Cell, xs: PyTree) -> tuple[PyTree, PyTree]:
-        return walk("layer", layer, start, xs, bool(options.get("reverse")), True)
+        return walk((), layer, start, xs, bool(options.get("reverse")))
 
     def objective(layer: jaxrnn.Cell, input_nudges: PyTree, nudges: list[PyTree]) -> tuple[jax.Array, list[Reading]]:
         walk = _Run(len(leading), options, nudges)
@@ -101,8 +109,8 @@ def record(layer: jaxrnn.Cell, xs: PyTree, loss: Loss, options: dict[str, Any]) 
     _, returns = jax.eval_shape(lambda: (run(survey, layer, xs), survey.returns))
     zeros = jax.tree.map(jnp.zeros_like, _differentiable((xs, returns)))
     (by_weights, by_inputs, by_returns), readings = jax.grad(objective, (0, 1, 2), has_aux=True)(layer, *zeros)
-    tracks = [Track(*place, read, *pair) for place, read, pair in zip(survey.places, readings, by_returns, strict=True)]
-    return Tape(tracks, by_weights, by_inputs, lag, time_axis, options)
+    tracks = [Track(path, read, *pair) for path, read, pair in zip(survey.paths, readings, by_returns, strict=True)]
+    return Tape(layer, tracks, by_weights, by_inputs, lag, time_axis, options)
 
 
 class _Run:
@@ -111,34 +119,34 @@ class _Run:
     def __init__(self, axes: int, options: dict[str, Any], nudges: list[PyTree] | None) -> None:
         self.axes, self.options = axes, options
         self.nudges = itertools.repeat(None) if nudges is None else iter(nudges)
-        self.places: list[tuple[str, jaxrnn.Cell | None]] = []
+        self.paths: list[Path] = []
         self.readings: list[Reading] = []
         self.returns: list[PyTree] = []
 
-    def __call__(self, path: str, layer: Any, state: PyTree, xs: PyTree, reverse: bool, is_trained: bool) -> Any:
+    def __call__(self, path: Path, layer: Any, state: PyTree, xs: PyTree, reverse: bool) -> Any:
         step = type(layer).__call__  # a subclass with a step of its own is a cell like any other
         if step is jaxrnn.Frozen.__call__:
-            return self(f"{path}.value", layer.value, state, xs, reverse, False)
+            return self((*path, "value"), layer.value, state, xs, reverse)
         if step is jaxrnn.Residual.__call__:
-            state, ys = self(f"{path}.layer", layer.layer, state, xs, reverse, is_trained)
+            state, ys = self((*path, "layer"), layer.layer, state, xs, reverse)
             return state, self._join(lambda x, y: jax.tree.map(jnp.add, x, y), xs, ys)
         if step is jaxrnn.Stack.__call__:
             states = list(state or [None] * len(layer.layers))
             for index, part in enumerate(layer.layers):
-                states[index], xs = self(f"{path}.layers[{index}]", part, states[index], xs, reverse, is_trained)
+                states[index], xs = self((*path, "layers", index), part, states[index], xs, reverse)
             return tuple(states), xs
         if step is jaxrnn.Bidirectional.__call__:
             forward, backward = state or (None, None)
-            forward, ahead = self(f"{path}.forward", layer.forward, forward, xs, reverse, is_trained)
-            backward, behind = self(f"{path}.backward", layer.backward, backward, xs, not reverse, is_trained)
+            forward, ahead = self((*path, "forward"), layer.forward, forward, xs, reverse)
+            backward, behind = self((*path, "backward"), layer.backward, backward, xs, not reverse)
             return (forward, backward), self._join(layer.merged, ahead, behind)
 
-        options = self.options | {"state": state, "reverse": reverse}
+        options: dict[str, Any] = self.options | {"state": state, "reverse": reverse}
         if "key" in options:
-            options["key"] = jax.random.fold_in(options["key"], len(self.places))
+            options["key"] = jax.random.fold_in(options["key"], len(self.paths))
         cell, leaves = _as_cell(_nudged, layer, type(layer).initial_state, (xs, next(self.nudges)), self.axes)
         state, (reading, returned) = jaxrnn.scan(cell, leaves, **options)
-        self.places.append((path, layer if is_trained else None))
+        self.paths.append(path)
         self.readings.append(reading)
         self.returns.append(returned)
         return state, returned[1]
@@ -166,15 +174,16 @@ def _as_cell(
     leaves, structure = jax.tree.flatten(xs)
 
     def flat_step(params: PyTree, state: PyTree, leaves: tuple[jax.Array, ...], **extras: Any) -> Any:
-        return step(params, state, structure.unflatten(leaves), **extras)
+        return step(params, state, jax.tree.unflatten(structure, leaves), **extras)
 
     return jaxrnn.as_cell(flat_step, params, start, input_rank=tuple(a.ndim - axes for a in leaves)), tuple(leaves)
 
 
 def _lags(leading: tuple[int, ...], time_axis: int, options: dict[str, Any]) -> jax.Array:
-    counter = jaxrnn.as_cell(lambda _, state, x: (state, x), (), lambda _: (), input_rank=0)
+    echo = jaxrnn.as_cell(lambda _, state, x: (state, x), (), lambda _: (), input_rank=0)
     padding = {name: options[name] for name in ("lengths", "mask", "time_major") if name in options}
-    live = jaxrnn.scan(counter, jnp.ones(leading, jnp.int32), **padding)[1]
+    ones = jax.lax.optimization_barrier(jnp.ones(leading, jnp.int32))  # XLA takes minutes to fold a long constant sum
+    live = jaxrnn.scan(echo, ones, **padding)[1]
     return jnp.where(live == 1, jax.lax.cumsum(live, time_axis, reverse=not options.get("reverse")) - 1, -1)
 
 

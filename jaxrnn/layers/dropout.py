@@ -57,8 +57,8 @@ def check_rate(layer: str, rate: Any) -> None:
 
 def keys_like(tree: PyTree, key: jax.Array) -> PyTree:
     """A key for each leaf of `tree`."""
-    structure = jax.tree.structure(tree)
-    return structure.unflatten([key] if structure.num_leaves == 1 else jax.random.split(key, structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [key] if len(leaves) == 1 else jax.random.split(key, len(leaves)))
 
 
 def dropped(x: jax.Array, key: jax.Array, rate: float) -> jax.Array:

@@ -27,7 +27,7 @@ class _Contents:
         self.digest = digest.digest()
 
     def tree(self) -> PyTree:
-        return self.structure.unflatten(self.leaves)
+        return jax.tree.unflatten(self.structure, self.leaves)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Contents) and (self.digest, self.structure) == (other.digest, other.structure)

@@ -152,7 +152,7 @@ class Zoneout(_Regulariser):
                     return zoned_by_atom[id(source)].astype(atom.aval.dtype)
             return results[id(atom)]
 
-        return jax.tree.structure(new_state).unflatten(zoned), jax.tree.map(output, y)
+        return jax.tree.unflatten(jax.tree.structure(new_state), zoned), jax.tree.map(output, y)
 
 
 def _zoned(old: jax.Array, new: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
@@ -203,7 +203,7 @@ class WeightDrop(_Regulariser):
         if key is not None and self.rate != 0:
             for index, leaf_key in zip(chosen, keys_like(chosen, key), strict=True):
                 leaves[index] = dropped(leaves[index], leaf_key, self.rate)
-        return step(state, x, structure.unflatten(leaves))
+        return step(state, x, jax.tree.unflatten(structure, leaves))
 
 
 def _traced(step: Callable[..., Any], state: PyTree, x: PyTree) -> tuple[eq.Traced, dict[Var, Any]]:
