@@ -101,7 +101,7 @@ def training(column: str, variant: str, problem: Training, model: Model, state: 
     def read(losses: list[jax.Array]) -> Any:
         # Adam's first moment is a weighted sum of the gradients so far, so it checks them all.
         moment = jax.device_get(optax.tree_utils.tree_get(carry[1], "mu"))
-        return {"losses": np.array(losses), "weights": model.export(moment)}
+        return {"losses": np.stack(jax.device_get(losses)), "weights": model.export(moment)}
 
     return Entry(column, variant, call, read, lambda: [update.lower(carry, batch).compile() for batch in batches])
 
