@@ -11,6 +11,11 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 GATES = {"elman": 1, "gru": 3, "lstm": 4, "mgu": 2, "peephole_lstm": 4, "layer_norm_lstm": 4}
+# The square matrices that a step multiplies by.
+MODERN = {"PeepholeLSTM": 8, "ProjectedLSTM": 9, "LayerNormLSTM": 8, "SLSTM": 8, "IndRNN": 1, "MinGRU": 2, "MinLSTM": 3}
+MODERN |= {"LRU": 5, "attention": 10}
+LINEAR = ("MinGRU", "MinLSTM", "LRU")
+MEMORY_LENGTH = 30  # vectors that the attention decoder looks at
 BUILT_IN = ("elman", "gru", "lstm")
 LEARNING_RATE, WEIGHT_DECAY, CLIP_NORM = 1e-3, 0.1, 1.0
 
@@ -98,6 +103,17 @@ class Recurrence:
     def resets(self) -> np.ndarray | None:
         """[time, batch]"""
         return np.random.default_rng(2).random((self.steps, self.batch)) < self.reset_rate if self.reset_rate else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Modern(Recurrence):
+    """One of `MODERN`, with jaxrnn's own weights. No other library has them all, so the peer is `lax.scan`."""
+
+    @property
+    def flops(self) -> int:
+        attention = 2 * MEMORY_LENGTH * (self.cell == "attention")
+        passes = 3 if self.mode == "gradient" else 1
+        return passes * 2 * self.tokens * self.width * (MODERN[self.cell] * self.width + attention)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmarks import sentences
-from benchmarks.problems import BUILT_IN, Problem, Recurrence, Step, Training
+from benchmarks.problems import BUILT_IN, LINEAR, MODERN, Modern, Problem, Recurrence, Step, Training
 
 Shape = tuple[int, int, int, int]
 
@@ -17,6 +17,7 @@ RACES = {
     "language": "a training step of the example's language model",
     "rl": "a gradient with resets, as in reinforcement learning",
     "custom": "gradients of users' cells, through as_cell",
+    "modern": "the newer cells and an attention decoder, against their equations in a hand-written loop",
     "tiny": "tiny states over 10,000 steps, in float32 and float64",
     "vmap": "per-example gradients, and an ensemble of 8 models",
     "step": "one step at batch 1, inside and outside jit, against the same equations under jit",
@@ -77,6 +78,11 @@ def problems(suite: str, dtype: str, sentence_lengths: list[int]) -> Iterator[Pr
             for author, cell in CUSTOM_CELLS:
                 for shape in CUSTOM_SHAPES:
                     yield Recurrence(cell, *shape, dtype=dtype, author=author)
+        case "modern":
+            for cell in MODERN:
+                for shape in CUSTOM_SHAPES:
+                    modes = ("forward", "gradient") if cell in LINEAR else ("gradient",)
+                    yield from (Modern(cell, *shape, mode, dtype) for mode in modes)
         case "tiny":
             for precision in ("float32", "float64") if dtype == "float32" else (dtype,):
                 for cell, width in TINY:

@@ -12,7 +12,7 @@ import pytest
 from benchmarks import cli, contenders, footprint, peak, race, sentences, suites, summary, timing
 from benchmarks.contenders import handwritten
 from benchmarks.entry import Entry
-from benchmarks.problems import Recurrence, Step, Training
+from benchmarks.problems import Modern, Recurrence, Step, Training
 
 pytestmark = pytest.mark.standard_promotion
 
@@ -50,6 +50,11 @@ def test_contenders_agree(problem):
     result = race.run("toy", problem, peers, 0, 1e9)
     assert {"jaxrnn", *peers} - {"onnxruntime"} <= {time.column for time in result.times}
     assert result.lead > 0
+
+
+@pytest.mark.parametrize(("cell", "ways"), [("MinGRU", 3), ("attention", 2)])
+def test_the_modern_cells_agree_with_their_loops(cell, ways):
+    assert len(race.run("toy", Modern(cell, 2, 3, 4, 4), ["lax", "flax"], 0, 1e9).times) == ways
 
 
 def test_a_run_prints_a_table_writes_json_and_names_a_missing_peer(toy_grid, tmp_path, capsys, monkeypatch):

@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Iterable
 
 from benchmarks.entry import Entry
-from benchmarks.problems import Problem
+from benchmarks.problems import Modern, Problem
 
 OURS = "jaxrnn"
 PEERS = ("torch", "torch-compile", "flax", "lax", "onnxruntime")
@@ -37,6 +37,9 @@ def obstacle(name: str, platform: str) -> str | None:
 
 
 def entries(names: Iterable[str], problem: Problem) -> list[Entry]:
+    if isinstance(problem, Modern):
+        modern = importlib.import_module(f"{__name__}.modern")
+        return [entry for name in names for entry in modern.entries(name, problem)]
     found: list[Entry] = []
     for name in names:
         module, function, _ = _SOURCES[name]

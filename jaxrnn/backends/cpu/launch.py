@@ -61,7 +61,7 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
     ]
     shapes = [
         *((groups, loop.batch, *var.aval.shape) for var in loop.reads.state),
-        *((groups, *timed, *atom.aval.shape) for atom in loop.writes.outputs),
+        *((groups, loop.batch * loop.steps * atom.aval.size) for atom in loop.writes.outputs),
         *((groups * shares.parts, *kernel.total_shape(total, lanes)) for total in program.totals),
     ]
     types = [*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), *_scratch(program, shares, dtype)]
@@ -70,7 +70,11 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
         _unpacked(_summed(array, shares.parts), total.right.width).reshape(groups, *atom.aval.shape)
         for array, total, atom in zip(results.totals, program.totals, loop.writes.totals, strict=True)
     )
-    return results._replace(totals=tuple(totals))
+    outputs = (
+        a.reshape(groups, *timed, *atom.aval.shape)
+        for a, atom in zip(results.outputs, loop.writes.outputs, strict=True)
+    )
+    return Results(results.state, tuple(outputs), tuple(totals))
 
 
 def _scratch(program: Program, shares: division.Division, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:

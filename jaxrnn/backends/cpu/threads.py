@@ -71,7 +71,7 @@ def _emit_sharing(module: ir.Module, prefix: str) -> None:
             code.call(leader.work, leader.request, index, leader.size)
             leader[index].field("done").atomic("xchg", offer)
 
-    # offer(team, work, request) asks for work(request, index, size) for each index from 1, and collect(team) sees to it.
+    # offer(team, work, request) asks for work(request, index, size) for each index from 1; collect(team) sees to it.
     with define(module, f"{prefix}offer", ADDRESS, ADDRESS, ADDRESS) as code:
         team, work, request = code.arguments
         Record(team, Seat).set(work=work, request=request).field("offered").atomic("add", 1)
