@@ -22,13 +22,27 @@ class Format(NamedTuple):
     bits: ir.IntType
     mantissa: int
     bias: int
-    exp_terms: int  # of the series in `_reduced`, for |r| <= ln(2) / 2
+    exp_terms: int  # of the series in `_exp_parts`
+    coth_terms: int  # of the series in `_exp_ratio`
     log_terms: int  # of the series in `log`, for |s| <= 0.172
 
 
-FORMATS = {FLOATS[4]: Format(ir.IntType(32), 23, 127, 5, 4), FLOATS[8]: Format(ir.IntType(64), 52, 1023, 11, 10)}
+FORMATS = {
+    FLOATS[4]: Format(ir.IntType(32), 23, 127, exp_terms=5, coth_terms=2, log_terms=4),
+    FLOATS[8]: Format(ir.IntType(64), 52, 1023, exp_terms=11, coth_terms=5, log_terms=10),
+}
 LN2 = math.log(2)
 LN2_HIGH, LN2_LOW = 355 / 512, -2.1219444005469058277e-4  # the high part times an exponent is exact
+EXP_SERIES = tuple(1 / math.factorial(k + 2) for k in range(16))  # (exp(r) - 1 - r) / r^2
+COTH_SERIES = (
+    1 / 3,
+    -1 / 45,
+    2 / 945,
+    -1 / 4725,
+    2 / 93555,
+    -1382 / 638512875,
+    4 / 18243225,
+)  # (r coth(r) - 1) / r^2, in r^2
 
 
 def _format(x: Value) -> Format:
@@ -51,24 +65,39 @@ def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
 
 
 @functools.cache
-def _exp_coefficients(terms: int) -> tuple[float, ...]:
-    """Of (exp(r) - 1 - r) / r^2: its Taylor series, economised in the Chebyshev basis."""
-    taylor = np.polynomial.Polynomial([1 / math.factorial(k + 2) for k in range(terms + 4)])
-    economised = taylor.convert([-LN2 / 2, LN2 / 2], np.polynomial.Chebyshev).truncate(terms)
-    return tuple(np.asarray(economised.convert(kind=np.polynomial.Polynomial).coef, float).tolist())
+def _economised(series: tuple[float, ...], low: float, high: float, terms: int) -> tuple[float, ...]:
+    """The polynomial of few `terms` that is nearly the best for a Taylor `series` on an interval."""
+    shortened = np.polynomial.Polynomial(series).convert([low, high], np.polynomial.Chebyshev).truncate(terms)
+    return tuple(np.asarray(shortened.convert(kind=np.polynomial.Polynomial).coef, float).tolist())
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
-    """With x = n ln(2) + r: exp(r) - 1, and bits whose lowest are n + bias."""
+def _reduced(x: Value, rate: float) -> tuple[Value, Value]:
+    """With rate x = n ln(2) + rate r for the nearest integer n: r, and bits whose lowest are n + bias."""
     code, form = x.code, _format(x)
     shifter = 1.5 * 2**form.mantissa + form.bias  # adding it rounds to an integer
-    shifted = code.fma(x, 1 / LN2, shifter)
+    shifted = code.fma(x, rate / LN2, shifter)
     n = shifted - shifter
-    r = code.fma(n, -LN2_LOW, code.fma(n, -LN2_HIGH, x))
+    return code.fma(n, -LN2_LOW / rate, code.fma(n, -LN2_HIGH / rate, x)), _bits(shifted)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """With exp(x) = 2^n (1 + fraction): the fraction, and the bits of `_reduced`."""
+    r, bits = _reduced(x, 1.0)
     # Terms are taken in pairs, which halves the chain of dependent operations.
-    terms, square = _exp_coefficients(form.exp_terms), r * r
+    terms, square = _economised(EXP_SERIES, -LN2 / 2, LN2 / 2, _format(x).exp_terms), r * r
     pairs = [_polynomial(r, terms[index : index + 2]) for index in range(0, len(terms), 2)]
-    return code.fma(_polynomial(square, pairs), square, r), _bits(shifted)
+    return x.code.fma(_polynomial(square, pairs), square, r), bits
+
+
+def _exp_ratio(x: Value, rate: float) -> tuple[Value, Value, Value]:
+    """With exp(rate x) = scale (even + r) / (even - r): these three. `even` is r coth(rate r / 2).
+
+    Its series is far shorter than that of exp, and a function that divides anyway gets this division for nothing.
+    """
+    r, bits = _reduced(x, rate)
+    terms = 1.0, *_economised(COTH_SERIES, 0, (LN2 / 4) ** 2, _format(x).coth_terms)
+    even = _polynomial(r * r, [term * (rate / 2) ** (2 * k - 1) for k, term in enumerate(terms)])
+    return _power_of_two(bits, x), even, r
 
 
 def _power_of_two(exponent: Value, like: Value) -> Value:
@@ -78,34 +107,31 @@ def _power_of_two(exponent: Value, like: Value) -> Value:
 def exp(x: Value) -> Value:
     form = _format(x)
     limit = (form.bias + 3) * LN2
-    fraction, bits = _reduced(x.at_most(limit).at_least(-limit))
+    fraction, bits = _exp_parts(x.at_most(limit).at_least(-limit))
     # 2^n in two factors, since n itself may be just past the exponents that exist.
     twice = (bits + form.bias) & (4 * form.bias + 3)
     half = _power_of_two(twice >> 1, x)
     return x.code.fma(fraction, half, half) * _power_of_two(twice - (twice >> 1), x)
 
 
-def _small_expm1(x: Value) -> Value:
-    """For x whose exponential is a normal number."""
-    fraction, bits = _reduced(x)
-    scale = _power_of_two(bits, x)
-    return x.code.fma(fraction, scale, scale - 1.0)
-
-
 def expm1(x: Value) -> Value:
-    return (x > 40.0).choose(exp(x), x.code.intrinsic("copysign", _small_expm1(x.at_least(-40.0)), x))
+    fraction, bits = _exp_parts(x.at_least(-40.0))
+    scale = _power_of_two(bits, x)
+    return (x > 40.0).choose(exp(x), x.code.intrinsic("copysign", x.code.fma(fraction, scale, scale - 1.0), x))
 
 
 def tanh(x: Value) -> Value:
-    size = x.code.intrinsic("fabs", x)
-    grown = _small_expm1((size + size).at_most(40.0))
-    return x.code.intrinsic("copysign", grown / (grown + 2.0), x)
+    code = x.code
+    scale, even, r = _exp_ratio(code.intrinsic("fabs", x).at_most(20.0), 2.0)
+    less, more = scale - 1.0, scale + 1.0
+    return code.intrinsic("copysign", code.fma(less, even, more * r) / code.fma(more, even, less * r), x)
 
 
 def logistic(x: Value) -> Value:
-    # At the upper limit the scale is infinite, which gives the 0 that a result below the normal numbers flushes to.
-    fraction, bits = _reduced((-x).at_most((_format(x).bias + 1) * LN2).at_least(-40.0))
-    return 1.0 / x.code.fma(fraction + 1.0, _power_of_two(bits, x), 1.0)
+    # At the lower limit the scale is infinite, which gives the 0 that a result below the normal numbers flushes to.
+    scale, even, r = _exp_ratio(x.at_least(-(_format(x).bias + 1) * LN2).at_most(40.0), -1.0)
+    below = even - r
+    return below / x.code.fma(even + r, scale, below)
 
 
 def log(x: Value) -> Value:

@@ -20,9 +20,10 @@ def emit(code: Code, item: Pass, row_of: Callable[[Buffer], Pointer], real: ir.T
     _Emitter(code, item, row_of, real, lanes).emit()
 
 
-def _width(inner: int, lanes: int, functions: set[str]) -> int:
+def _width(inner: int, lanes: int, functions: list[str]) -> int:
     """The columns to take at once. Several vectors overlap their long chains of dependent operations."""
-    most = 1 if functions.intersection(maths.LIBM) else 4 if functions.intersection(maths.COSTLY) else 2
+    chains = sum(name in maths.COSTLY for name in functions)
+    most = 1 if any(name in maths.LIBM for name in functions) else 4 if chains in (1, 2) else 2
     widths = [count * lanes for count in (1, 2, 4) if count <= most and count * lanes <= inner]
     return min(widths, key=lambda width: -(-inner // width) * (width + lanes), default=inner)
 
@@ -31,7 +32,7 @@ class _Emitter:
     def __init__(self, code: Code, item: Pass, row_of: Callable[[Buffer], Pointer], real: ir.Type, lanes: int) -> None:
         self.code, self.item = code, item
         self.nodes = nodes(store.node for store in item.stores)
-        self.lanes = _width(item.inner, lanes, {node.name for node in self.nodes})
+        self.lanes = _width(item.inner, lanes, [node.name for node in self.nodes])
         self.kind = ir.VectorType(real, self.lanes)
         accesses = [node.attribute for node in self.nodes if node.name == "load"] + [s.access for s in item.stores]
         self.rows = {buffer: row_of(buffer) for buffer in dict.fromkeys(access.buffer for access in accesses)}
