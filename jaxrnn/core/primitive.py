@@ -73,12 +73,9 @@ def _lower_portable(context: Any, *values: Any, loop: Loop, backend: str, levels
 
 
 def _lower_for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
-    reason = (
-        "it was not asked for"
-        if backend == "scan"
-        else _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel")
-    )
-    if reason:
+    if backend == "scan" or any(size == 0 for size, _ in levels):
+        return mlir.lower_fun(functools.partial(_plain, loop=loop, levels=levels))(context, *values)
+    if reason := _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel"):
         return _lower_portable(context, *values, loop=loop, backend=backend, levels=levels, reason=reason)
     return mlir.lower_fun(functools.partial(cpu.run, loop, levels))(context, *values)
 
@@ -135,13 +132,17 @@ def _to_all_levels(array: jax.Array, levels: Levels, index: int) -> jax.Array:
     return under(tuple((size, (axes[index],)) for size, axes in levels), lambda array: array)(array)
 
 
+def _of_varied(function: Callable[..., Any], arrays: Sequence[Any], varied: Sequence[bool]) -> Callable[..., Any]:
+    """`function`, with the `arrays` that are not `varied` filled in."""
+    return lambda *chosen: function(
+        *(a if c is None else c for a, c in zip(arrays, spread(chosen, varied), strict=True))
+    )
+
+
 def _jvp_of(
     function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], varied: Sequence[bool]
 ) -> Any:
-    def of_varied(*chosen: jax.Array) -> Any:
-        return function(*(p if c is None else c for p, c in zip(primals, spread(chosen, varied), strict=True)))
-
-    return jax.jvp(of_varied, keep(primals, varied), tuple(tangents))
+    return jax.jvp(_of_varied(function, primals, varied), keep(primals, varied), tuple(tangents))
 
 
 def _linear_arguments(plan: derivative.Derivative, arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -187,7 +188,16 @@ def _transpose(
     ]
 
 
+def _transpose_loop(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
+    """For a loop that is itself linear, as a backward loop is: its transpose is its derivative anywhere."""
+    linear = [ad.is_undefined_primal(array) for array in arrays]
+    arrays = tuple(ad.zeros_like_aval(a.aval) if flag else a for a, flag in zip(arrays, linear, strict=True))
+    _, pull_back = jax.vjp(_of_varied(functools.partial(loop_p.bind, **params), arrays, linear), *keep(arrays, linear))
+    return spread(pull_back([ad.instantiate_zeros(cotangent) for cotangent in cotangents]), linear)
+
+
 ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose_loop
 ad.primitive_jvps[linear_p] = _linear_jvp
 ad.primitive_transposes[linear_p] = _transpose
 linear_p.def_impl(_linear_plain)

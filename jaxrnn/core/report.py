@@ -13,7 +13,7 @@ from jaxrnn.backends import cpu, parallel, scan
 from jaxrnn.cell import Cell, PyTree
 from jaxrnn.core import arguments, primitive, running, tracing
 from jaxrnn.core.course import Course
-from jaxrnn.plan import derivative, direct
+from jaxrnn.plan import derivative, direct, stages
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands, Results
 
@@ -68,7 +68,7 @@ def explain(layer: Cell, xs: PyTree, **options: Any) -> Report:
 def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str]:
     if not loop.reads.state:
         return "xla", "xla", "it has no state, so all steps run at once"
-    if reason := "it was asked for" if backend == "reference" else running.plan_obstacle(loop):
+    if reason := "it was asked for" if backend == "reference" else stages.obstacle(loop):
         return "reference", "reference", reason
     if backend == "parallel" and (reason := parallel.obstacle(loop)):
         raise primitive.refusal(reason, backend)

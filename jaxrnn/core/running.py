@@ -16,7 +16,7 @@ from jaxrnn.core import arguments, primitive, sharding, tracing
 from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
 from jaxrnn.core.walk import Leaf, Walk
-from jaxrnn.plan import direct
+from jaxrnn.plan import direct, stages
 from jaxrnn.plan.loop import Loop, Operands, Results
 
 Backend = Literal["auto", "kernel", "scan", "parallel", "reference"]
@@ -187,19 +187,11 @@ def _run_loop(loop: Loop, operands: Operands, backend: Backend) -> Results:
     if backend == "reference" or not loop.reads.state:
         return direct.run(loop, operands, guard=True)
     if backend == "parallel":
-        if reason := plan_obstacle(loop) or parallel.obstacle(loop):
+        if reason := stages.obstacle(loop) or parallel.obstacle(loop):
             raise primitive.refusal(reason, backend)
         return parallel.run(loop, operands)
-    if reason := plan_obstacle(loop):
+    if reason := stages.obstacle(loop):
         if backend == "kernel":
             raise primitive.refusal(reason)
         return direct.run(loop, operands, guard=True)
     return primitive.run(loop, operands, backend)
-
-
-def plan_obstacle(loop: Loop) -> str | None:
-    """Why the step must run as it is written."""
-    for equation in loop.equations:
-        if equation.effects:
-            return f"its step has a side effect or talks to other devices, in {equation.primitive.name}"
-    return None

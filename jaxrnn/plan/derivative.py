@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxrnn.plan import equations as eq
-from jaxrnn.plan import saving
+from jaxrnn.plan import saving, zeros
 from jaxrnn.plan.equations import Atom, Equations
 from jaxrnn.plan.loop import Arrays, Loop, Operands, Results, keep, spread
 from jaxrnn.plan.stages import Runner
@@ -47,28 +47,20 @@ class Derivative:
     def pull_back(self, operands: Operands, outputs: Arrays, cotangents: Results, run: Runner) -> Operands:
         """The cotangents of the varied operands. `cotangents` has the inexact results', with None for zero."""
         loop, backward = self.loop, self.backward
-        state_count, known_inputs = len(cotangents.state), len(operands.inputs) + len(outputs)
-
-        def filled(var: Var, value: Any, *axes: int) -> jax.Array:
-            return eq.zeros(var, *axes) if value is None else value
-
-        # An output's cotangent of zero is the same at every step, so it is read as a weight.
-        given = [value is not None for value in cotangents.outputs]
-        present, absent = (keep(backward.reads.inputs[known_inputs:], [g == side for g in given]) for side in (1, 0))
-        reads = backward.reads._replace(
-            weights=(*backward.reads.weights, *absent), inputs=(*backward.reads.inputs[:known_inputs], *present)
-        )
-        totals = map(filled, backward.reads.weights[len(operands.weights) :], cotangents.totals)
-        state = cotangents.state + (None,) * (len(reads.state) - state_count)
+        state_count = len(cotangents.state)
         arrays = Operands(
-            (*operands.weights, *totals, *map(eq.zeros, absent)),
+            (*operands.weights, *cotangents.totals),
             operands.rows,
-            tuple(filled(var, value, loop.batch) for var, value in zip(reads.state, state, strict=True)),
-            (*operands.inputs, *outputs, *keep(cotangents.outputs, given)),
+            (*cotangents.state, *(eq.zeros(var, loop.batch) for var in backward.reads.state[state_count:])),
+            (*operands.inputs, *outputs, *cotangents.outputs),
             operands.live,
         )
-        results = run(backward.replace(reads=reads), arrays)
-        sums = dict(zip(backward.writes.totals, results.totals, strict=True))
+        linear = *backward.reads.weights[len(operands.weights) :], *backward.reads.state
+        linear += backward.reads.inputs[len(operands.inputs) + len(outputs) :]
+        pruned, arrays = zeros.skipped(backward, arrays, linear)
+        results = run(pruned, arrays)
+        sums = {var: eq.zeros(var) for var in backward.writes.totals if var not in pruned.writes.totals}
+        sums |= dict(zip(pruned.writes.totals, results.totals, strict=True))
         state = spread(results.state[:state_count], map(eq.is_inexact, loop.reads.state))
         weights = eq.evaluate(self.deferred, sums, self.weight_cotangents)
         return Operands(weights, results.state[state_count:], keep(state, self.varied.state), results.outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxrnn.plan import direct, merging
@@ -20,6 +21,33 @@ class Stages(NamedTuple):
     before: Equations
     during: Equations
     after: Equations
+
+
+def obstacle(loop: Loop) -> str | None:
+    """Why nothing may be moved, so that the step must run as it is written."""
+    for equation in loop.equations:
+        if equation.effects:
+            return f"its step has a side effect or talks to other devices, in {equation.primitive.name}"
+    constant, _ = eq.partition(loop.equations, (*loop.reads.state, *loop.reads.inputs))
+    if any(equation.primitive.name == "custom_vjp_call" and not _has_linear_rule(equation) for equation in constant):
+        return "a value that is constant in time has a custom_vjp that is not linear, and so must see each step"
+    return None
+
+
+def _has_linear_rule(equation: JaxprEqn) -> bool:
+    inputs = list(eq.variables(equation.invars))
+
+    def transposed(*arrays: jax.Array) -> Any:
+        results, pull_back = jax.vjp(
+            lambda *a: eq.evaluate([equation], dict(zip(inputs, a, strict=True)), equation.outvars), *arrays
+        )
+        return jax.linear_transpose(pull_back, results)(arrays)
+
+    try:
+        jax.eval_shape(transposed, *(eq.abstract(var.aval) for var in inputs))
+    except (AssertionError, NotImplementedError, TypeError, ValueError):  # how JAX refuses what it cannot transpose
+        return False
+    return True
 
 
 def split(loop: Loop, leaves: Choice) -> Stages:

@@ -28,6 +28,8 @@ def check(equation: JaxprEqn) -> None:
     name, atoms = equation.primitive.name, [*equation.invars, *equation.outvars]
     if name not in RULES:
         raise Unsupported(f"has no {name}")
+    if name == "dot_general" and equation.outvars[0].aval.dtype == bool:
+        raise Unsupported("has no matmul of booleans")
     if not _handles_bits(equation):
         for atom in atoms:
             if atom.aval.dtype not in TYPES:
@@ -84,7 +86,8 @@ def _layout(move: Callable[..., Any]) -> Rule:
 
 def _broadcast(params: dict[str, Any], x: np.ndarray) -> np.ndarray:
     new_axes = tuple(axis for axis in range(len(params["shape"])) if axis not in params["broadcast_dimensions"])
-    return np.broadcast_to(np.expand_dims(x, new_axes), params["shape"])
+    in_order = x.transpose(np.argsort(params["broadcast_dimensions"]))
+    return np.broadcast_to(np.expand_dims(in_order, new_axes), params["shape"])
 
 
 def _slice(params: dict[str, Any], x: np.ndarray) -> np.ndarray:
