@@ -1,0 +1,163 @@
+"""Cells and transformations that a compiler is apt to get wrong, against the definition or NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, is_inexact, normal, total
+
+import jaxrnn
+
+PARAMS = {"u": normal(3, 3) / 2, "w": normal(3, 3, seed=1) / 2}
+XS, LENGTHS = normal(2, 4, 3), np.int32([4, 2])
+
+
+def elman(params, h, x):
+    return jnp.tanh(x @ params["u"] + h @ params["w"])
+
+
+def zeros(_):
+    return jnp.zeros(3)
+
+
+def cell_of(new_state):
+    """The cell that outputs its new state."""
+    return jaxrnn.as_cell(lambda params, h, x: (new_state(params, h, x),) * 2, PARAMS, zeros)
+
+
+def gradients(cell, backend, xs=XS, counted=lambda results: results, **options):
+    """Of the `counted` results, with all the results beside them."""
+
+    def loss(cell, xs):
+        results = jaxrnn.scan(cell, xs, lengths=LENGTHS, backend=backend, **options)
+        return total([*filter(is_inexact, jax.tree.leaves(counted(results)))]), results
+
+    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(cell, xs)
+
+
+def constants_as_results(params, state, x):
+    h, scale, bias = state
+    return (elman(params, h, x) * scale + bias, 2.0, params["w"][0]), (1.0, params["w"], x, bias, True)
+
+
+def tied_maxima(params, h, x):
+    scores = h[:, None] + jnp.round(params["w"])
+    return scores.max(0) + jnp.round(x) + jnp.maximum(h, 0), scores.argmax(0)
+
+
+def row_chosen_by_the_state(params, h, x):
+    return elman(params, h, x) + params["w"][h.argmax()], h > 0
+
+
+AWKWARD = {
+    "constants as results": (constants_as_results, lambda _: (jnp.zeros(3), 1.0, jnp.ones(3))),
+    "tied maxima": (tied_maxima, zeros),
+    "row chosen by the state": (row_chosen_by_the_state, zeros),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_values_and_gradients(name):
+    step, start = AWKWARD[name]
+    cell = jaxrnn.as_cell(step, PARAMS, start)
+    assert_close(gradients(cell, "auto"), gradients(cell, "reference"))
+
+
+def test_a_product_of_booleans_is_a_boolean():
+    def spread(edges, active, x):
+        active = (active > 0) | (x > 0)
+        return ((active @ (edges > 0)).astype(np.float32) + jnp.dot(active, active).astype(np.float32),) * 2
+
+    _, ys = jaxrnn.scan(jaxrnn.as_cell(spread, np.ones((3, 3), np.float32), zeros), np.ones((2, 3), np.float32))
+    assert_close(ys, np.full((2, 3), 2.0))
+
+
+def test_a_broadcast_that_also_transposes():
+    def step(_, h, x):
+        return x, lax.broadcast_in_dim(jnp.outer(h, x), (2, 3, 3), (2, 1))
+
+    _, ys = jaxrnn.scan(jaxrnn.as_cell(step, (), zeros), XS[0], backend="kernel")
+    assert_close(ys[1], np.stack([np.outer(XS[0, 1], XS[0, 0])] * 2))
+
+
+def norm_as_output(params, h, x):
+    new = elman(params, h, x)
+    return new, (new, jnp.linalg.norm(h))
+
+
+def norm_in_state(params, state, x):
+    new = elman(params, state[0], x)
+    return (new, state[1] + jnp.linalg.norm(state[0])), (new,)
+
+
+@pytest.mark.parametrize(
+    ("step", "start"),
+    [(norm_as_output, zeros), (norm_in_state, lambda _: (jnp.zeros(3), 0.0))],
+    ids=["output", "state"],
+)
+def test_an_unused_result_adds_no_gradient_where_it_is_singular(step, start):
+    xs = np.concatenate([np.zeros_like(XS[:, :1]), XS[:, 1:]], 1)  # the state is zero after the first step too
+    actual, _ = gradients(jaxrnn.as_cell(step, PARAMS, start), "auto", xs, lambda results: results[1][0])
+    expected, _ = gradients(cell_of(elman), "reference", xs, lambda results: results[1])
+    assert_close(actual[1], expected[1])
+    assert_close(actual[0].params, expected[0].params)
+
+
+@jax.custom_vjp
+def clipped_gradient(x):
+    return x
+
+
+clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
+def test_a_rule_on_the_context_holds_at_each_step():
+    def step(_, h, x, *, context):
+        return (h + x * clipped_gradient(context),) * 2
+
+    cell = jaxrnn.as_cell(step, (), lambda _: 0.0, input_rank=0)
+    slope = jax.jit(jax.grad(lambda context: jaxrnn.scan(cell, np.float32([5, 0.5, 5]), context=context)[0]))(1.0)
+    assert_close(slope, 1 + 0.5 + 1)
+
+
+def test_a_callback_never_sees_the_padding():
+    seen = []
+
+    def record(value):
+        seen.append(np.array(value))
+        return value
+
+    cell = cell_of(lambda _, h, x: jax.pure_callback(record, h, h + x, vmap_method="expand_dims"))
+    xs = np.where((np.arange(4) < LENGTHS[:, None])[..., None], XS, np.float32("inf"))
+    state, _ = jaxrnn.scan(cell, xs, lengths=LENGTHS)
+    assert_close(state, np.stack([XS[0].sum(0), XS[1, :2].sum(0)]))
+    assert np.isfinite(seen).all()
+
+
+def test_vmap_over_nothing():
+    def loss(cell, xs):
+        return total(jaxrnn.scan(cell, xs))
+
+    slopes = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(cell_of(elman), np.zeros((0, *XS.shape), np.float32))
+    assert slopes.params["w"].shape == (0, 3, 3)
+
+
+def test_a_pull_back_can_be_transposed():
+    """Linear solvers such as `bicgstab` do this to a Gauss-Newton product."""
+
+    def run(xs, backend="auto"):
+        return jaxrnn.scan(cell_of(elman), xs, lengths=LENGTHS, backend=backend)[1]
+
+    def transposed(xs):
+        ys, pull_back = jax.vjp(run, xs)
+        return jax.linear_transpose(pull_back, ys)((xs,))[0]
+
+    expected = jax.jit(lambda xs: jax.jvp(lambda xs: run(xs, "reference"), (xs,), (xs,))[1])(XS)
+    assert_close(jax.jit(transposed)(XS), expected)
+
+
+def test_a_linear_cell_can_be_transposed():
+    summing = cell_of(lambda _, h, x: h + x)
+    (slopes,) = jax.jit(jax.linear_transpose(lambda xs: jaxrnn.scan(summing, xs)[1], XS))(XS)
+    assert_close(slopes, np.cumsum(XS[:, ::-1], 1)[:, ::-1])
