@@ -61,7 +61,8 @@ def _couplings(loop: Loop) -> list[tuple[int, int]]:
 def _check(equation: JaxprEqn, stateful: list[bool]) -> None:
     name, result = equation.primitive.name, equation.outvars[0]
     is_scaling = (name == "mul" and not all(stateful)) or (name == "div" and not stateful[1])
-    if not (is_scaling or name in LINEAR) or not eq.is_inexact(result):
+    kinds = {atom.aval.dtype.kind for atom in equation.invars} - {result.aval.dtype.kind}
+    if not (is_scaling or name in LINEAR) or not eq.is_inexact(result) or "c" in kinds:
         raise NotAffine(f"its old state reaches the new one through {name}, which is not elementwise and affine in it")
     if any(flag and atom.aval.shape != result.aval.shape for flag, atom in zip(stateful, equation.invars, strict=True)):
         raise NotAffine(f"{name} broadcasts a part of its state")

@@ -188,12 +188,15 @@ def _transpose(
     ]
 
 
-def _transpose_loop(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
+def _transpose_loop(cotangents: Sequence[Any], *arrays: Any, loop: Loop, backend: str, levels: Levels) -> Any:
     """For a loop that is itself linear, as a backward loop is: its transpose is its derivative anywhere."""
     linear = [ad.is_undefined_primal(array) for array in arrays]
-    arrays = tuple(ad.zeros_like_aval(a.aval) if flag else a for a, flag in zip(arrays, linear, strict=True))
-    _, pull_back = jax.vjp(_of_varied(functools.partial(loop_p.bind, **params), arrays, linear), *keep(arrays, linear))
-    return spread(pull_back([ad.instantiate_zeros(cotangent) for cotangent in cotangents]), linear)
+    zeros = [ad.zeros_like_aval(array.aval) for array in keep(arrays, linear)]
+    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    plain = _of_varied(functools.partial(_plain, loop=loop, levels=levels), arrays, linear)
+    jax.eval_shape(jax.linear_transpose(plain, *zeros), tuple(cotangents))  # raises if the loop is not linear
+    bound = _of_varied(functools.partial(loop_p.bind, loop=loop, backend=backend, levels=levels), arrays, linear)
+    return spread(jax.vjp(bound, *zeros)[1](cotangents), linear)
 
 
 ad.primitive_jvps[loop_p] = _jvp

@@ -6,12 +6,31 @@ infinite derivative, as a norm has at zero, and zero times that is NaN.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from jax.extend.core import Var
 
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands, keep
+
+# The primitives whose result is zero: if any operand is; if the first is; if all are; if all that are cotangents are,
+# since JAX puts zeros in the other places.
+PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+MAPS = {"neg", "div", "copy", "pvary", "convert_element_type", "real", "imag", "conj", "reduce_sum", "cumsum", "gather"}
+MAPS |= {
+    "reshape",
+    "squeeze",
+    "transpose",
+    "broadcast_in_dim",
+    "slice",
+    "dynamic_slice",
+    "split",
+    "unstack",
+    "rev",
+    "tile",
+}
+SUMS = {"add", "add_any", "sub"}
+JOINS = {"select_n", "pad", "concatenate", "stack", "complex", "dynamic_update_slice", "scatter-add"}
 
 
 def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop, Operands]:
@@ -20,19 +39,16 @@ def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop
     The new loop lacks the totals that are zero, and reads any other zero that it needs as a weight.
     """
     arrays = loop.bound(operands)
-    present = {var for var in linear if arrays[var] is not None}
+    absent = {var for var in linear if arrays[var] is None}
+    dependent = {*linear, *eq.written_by(eq.partition(loop.equations, linear)[1])}
     while True:
-        reached = _reached(loop, present)
-        grown = {
-            var
-            for var, new in zip(loop.reads.state, loop.writes.state, strict=True)
-            if reached & eq.variables([new]).keys()
-        }
-        if grown <= present:
+        zero = _zeros(loop, absent, dependent)
+        pairs = zip(loop.reads.state, loop.writes.state, strict=True)
+        fed = {var for var, new in pairs if isinstance(new, Var) and new in dependent - zero}
+        if fed.isdisjoint(absent):
             break
-        present |= grown
+        absent -= fed
 
-    zero = _reached(loop, linear) - reached
     kept = [equation for equation in loop.equations if zero.isdisjoint(equation.outvars)]
     writes = loop.writes._replace(totals=tuple(total for total in loop.writes.totals if total not in zero))
     equations = eq.needed(kept, writes.flat())
@@ -47,5 +63,17 @@ def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop
     return loop.replace(equations=equations, reads=reads, writes=writes), Operands(*groups)._replace(live=operands.live)
 
 
-def _reached(loop: Loop, sources: Collection[Var]) -> set[Var]:
-    return {*sources, *eq.written_by(eq.partition(loop.equations, sources)[1])}
+def _zeros(loop: Loop, absent: set[Var], dependent: set[Var]) -> set[Var]:
+    """What is zero because `absent` is. A custom rule may do anything to a cotangent, and is not second-guessed."""
+    zero = set(absent)
+    for equation in loop.equations:
+        name, flags = equation.primitive.name, [isinstance(a, Var) and a in zero for a in equation.invars]
+        others = (dependent - zero).intersection(eq.variables(equation.invars))
+        if any(flags) and (
+            name in PRODUCTS
+            or (name in MAPS and flags[0])
+            or (name in SUMS and all(flags))
+            or (name in JOINS and not others)
+        ):
+            zero.update(equation.outvars)
+    return zero

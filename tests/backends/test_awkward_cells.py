@@ -157,7 +157,31 @@ def test_a_pull_back_can_be_transposed():
     assert_close(jax.jit(transposed)(XS), expected)
 
 
+def test_a_cell_that_is_not_linear_cannot_be_transposed():
+    with pytest.raises(NotImplementedError, match="tanh"):
+        jax.linear_transpose(lambda xs: jaxrnn.scan(cell_of(elman), xs)[1], XS)(XS)
+
+
 def test_a_linear_cell_can_be_transposed():
     summing = cell_of(lambda _, h, x: h + x)
     (slopes,) = jax.jit(jax.linear_transpose(lambda xs: jaxrnn.scan(summing, xs)[1], XS))(XS)
     assert_close(slopes, np.cumsum(XS[:, ::-1], 1)[:, ::-1])
+
+
+@jax.custom_vjp
+def finite_gradients(pair):
+    return pair
+
+
+def zeros_unless_finite(_, pair):
+    is_finite = jnp.isfinite(pair[0]).all() & jnp.isfinite(pair[1]).all()
+    return (tuple(jnp.where(is_finite, part, 0) for part in pair),)
+
+
+finite_gradients.defvjp(lambda pair: (pair, None), zeros_unless_finite)
+
+
+def test_a_rule_that_is_not_linear_sees_zeros_for_an_unused_result():
+    cell = jaxrnn.as_cell(lambda _, h, x: finite_gradients((h + x, h * x)), (), zeros)
+    slopes = jax.jit(jax.grad(lambda xs: jaxrnn.scan(cell, xs)[0].sum()))(XS)
+    assert_close(slopes, np.ones_like(XS))

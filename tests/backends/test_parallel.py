@@ -13,9 +13,7 @@ def decay(weight):
     return jaxrnn.as_cell(lambda w, h, x: (w * h + x,) * 2, np.float32(weight), lambda w: jnp.zeros(1))
 
 
-@pytest.mark.parametrize(
-    ("kind", "reverse"), [(jaxrnn.MinGRU, False), (jaxrnn.MinLSTM, True), (jaxrnn.LRU, True)]
-)
+@pytest.mark.parametrize(("kind", "reverse"), [(jaxrnn.MinGRU, False), (jaxrnn.MinLSTM, True), (jaxrnn.LRU, True)])
 def test_values_and_gradients_with_lengths_masks_and_resets(kind, reverse):
     cell, xs, rng = drawn(kind.init, 3, 4), normal(4, 7, 3), np.random.default_rng(0)
     options = {"lengths": np.array([7, 0, 3, 6]), "mask": rng.random((4, 7)) < 0.7, "resets": rng.random((4, 7)) < 0.2}
@@ -71,3 +69,12 @@ def test_other_cells_are_refused_with_the_cause(step, cause):
     cell = jaxrnn.as_cell(lambda *args: (step(*args),) * 2, normal(2, 2), lambda _: jnp.ones(2))
     with pytest.raises(ValueError, match=f"parallel.*through {cause}"):
         jaxrnn.scan(cell, normal(4, 2), backend="parallel")
+
+
+def test_taking_the_real_part_of_a_complex_state_is_refused():
+    def step(_, h, x):
+        return jax.lax.convert_element_type(h, np.float32).astype(np.complex64) * 1j + x, ()
+
+    cell = jaxrnn.as_cell(step, (), lambda _: jnp.ones(2, np.complex64))
+    with pytest.warns(np.exceptions.ComplexWarning), pytest.raises(ValueError, match="through convert_element_type"):
+        jaxrnn.scan(cell, np.ones((3, 2), np.complex64), backend="parallel")

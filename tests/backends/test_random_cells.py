@@ -44,3 +44,8 @@ def test_the_comparison_finds_a_planted_fault(fault, monkeypatch):
     recipe = Recipe(17, (17,), (("add", 0, 1, 17), ("normalise", 0, 0, 17)), (0,), (0,), counts=False)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         compare(recipe, np.random.default_rng(len(fault)), batch=2, steps=4)
+
+
+def test_empty_slices_of_a_value_of_width_one():
+    operations = ("roll", 0, 1, 1), ("join", 3, 0, 1), ("add", 0, 1, 1)
+    compare(Recipe(1, (1,), operations, (0,), (1,), counts=False), np.random.default_rng(0), batch=2, steps=4)

@@ -42,8 +42,6 @@ def is_foreign(loop: Loop, equation: JaxprEqn) -> bool:
     try:
         for inner in body:
             operations.check(inner)
-        for atom in *equation.invars, *results:
-            operations.check_carried(atom)
     except Unsupported:
         return True
-    return False
+    return any(atom.aval.dtype not in operations.TYPES for atom in (*equation.invars, *results))

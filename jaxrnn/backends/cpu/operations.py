@@ -34,14 +34,9 @@ def check(equation: JaxprEqn) -> None:
         for atom in atoms:
             if atom.aval.dtype not in TYPES:
                 raise Unsupported(f"has no {name} on {atom.aval.dtype}")
-    if any(not isinstance(atom.aval.size, int) or atom.aval.size == 0 for atom in atoms):
+    smallest = 0 if name in ("slice", "split", "concatenate", "pad") else 1
+    if any(not isinstance(atom.aval.size, int) or atom.aval.size < smallest for atom in atoms):
         raise Unsupported(f"has no {name} on arrays of empty or unknown shape")
-
-
-def check_carried(atom: Any) -> None:
-    """Raises unless `atom` can be an operand or a result of the kernel."""
-    if atom.aval.dtype not in TYPES or atom.aval.size == 0:
-        raise Unsupported(f"cannot carry a value of type {atom.aval.str_short()}")
 
 
 def _handles_bits(equation: JaxprEqn) -> bool:

@@ -73,6 +73,8 @@ class StageBuilder:
     def rearranged(self, value: Value, indices: np.ndarray) -> Value:
         """The elements of `value` at `indices`."""
         indices = indices.ravel()
+        if not len(indices):
+            return ()
         if np.array_equal(indices, np.arange(values.size(value))):
             return value
         # What is used many times over is computed once.

@@ -75,7 +75,8 @@ def translate(loop: Loop, inline_up_to: int = 0) -> Program:
     for equation in equations:
         operations.check(equation)
     for atom in *loop.reads.flat(), *writes:
-        operations.check_carried(atom)
+        if atom.aval.dtype not in operations.TYPES or atom.aval.size == 0:
+            raise Unsupported(f"cannot carry a value of type {atom.aval.str_short()}")
     loop = loop.replace(equations=equations, writes=loop.results(writes))
     return _Translation(loop, inline_up_to).program()
 
