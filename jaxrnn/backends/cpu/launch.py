@@ -61,7 +61,8 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
     ]
     shapes = [
         *((groups, loop.batch, *var.aval.shape) for var in loop.reads.state),
-        *((groups, loop.batch * loop.steps * atom.aval.size) for atom in loop.writes.outputs),
+        # Flat, and with no axis for a single group: XLA copies a result to move an axis of size 1.
+        *((groups, loop.batch * loop.steps * atom.aval.size)[groups == 1 :] for atom in loop.writes.outputs),
         *((groups * shares.parts, *kernel.total_shape(total, lanes)) for total in program.totals),
     ]
     types = [*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), *_scratch(program, shares, dtype)]
