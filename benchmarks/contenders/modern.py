@@ -48,8 +48,10 @@ def _cell_and_memory(name: str, batch: int, width: int) -> tuple[jaxrnn.Cell, ja
     if name != "attention":
         sizes = (width,) * (3 if name == "ProjectedLSTM" else 2)
         cell = getattr(jaxrnn, name).init(cell_key, *sizes)
-        if hasattr(cell, "state_weight"):  # small enough that rounding errors shrink from step to step
-            cell = cell.replace(state_weight=cell.state_weight / 2)
+        # Weak enough feedback that rounding errors shrink from step to step. A layer norm undoes its weight's scale.
+        field = "state_scale" if name == "LayerNormLSTM" else "state_weight"
+        if hasattr(cell, field):
+            cell = cell.replace(**{field: getattr(cell, field) / 4})
         return cell, None
     params = jaxrnn.GRU.init(cell_key, 2 * width, width), jax.random.normal(query_key, (width, width)) / width
     cell = jaxrnn.as_cell(_attend, params, lambda params: params[0].initial_state())
