@@ -51,10 +51,10 @@ def emit(module: ir.Module, prefix: str) -> None:
     with define(module, f"{prefix}await_slots", ADDRESS, INT, INT, result=INT) as code:
         relay, ready = Record(code.arguments[0], Relay), code.variable(code.arguments[1])
         with code.repeat(lambda: ready.value < code.arguments[2]):
-            first = ready.value
-            is_mine = relay.field("claimed").atomic("max", first + SLICE) == first
+            start = ready.value
+            is_mine = relay.field("claimed").atomic("max", start + SLICE) == start
             with code.when(is_mine):
-                run(code, relay, first)
-            wait_while(code, lambda: (is_mine == 0) & (relay.field("finished").acquire() <= first))
-            ready.value = first + SLICE
+                run(code, relay, start)
+            wait_while(code, lambda: (is_mine == 0) & (relay.field("finished").acquire() <= start))
+            ready.value = start + SLICE
         code.give(ready.value)
