@@ -25,7 +25,7 @@ def read(path: Path, text: str, label: str, encoding: str) -> list[tuple[str, st
     texts, labels = common.column(table, text), common.column(table, label)
     for line in labels.index[labels == ""][:1]:
         raise ValueError(f"{path}, line {line}: the label is empty.")
-    return list(zip(texts, labels.str.casefold(), strict=True))
+    return list(zip(texts, labels.str.normalize("NFC").str.casefold(), strict=True))
 
 
 def made_up(count: int) -> list[tuple[str, str]]:

@@ -50,7 +50,7 @@ def read(path: Path, names: list[str] | None = None, decimal: str = ".", encodin
 
 def as_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     swapped = cells.str.translate(str.maketrans(",.", ".,")) if decimal == "," else cells
-    numbers = pd.to_numeric(swapped, errors="coerce").astype(float)
+    numbers = pd.to_numeric(swapped.str.replace("\N{MINUS SIGN}", "-"), errors="coerce").astype(float)
     for line, cell in cells[cells.notna() & ~np.isfinite(numbers)].head(1).items():
         raise ValueError(
             f"Line {line}: {cell!r} in column {cells.name!r} is not a plain number. "

@@ -84,7 +84,7 @@ def test_the_examples_have_data_of_their_own():
         SERIES.replace(",", "\t").upper(),
         SERIES.replace(",", " , ").replace("NA", ""),
         "Weather, by day\n\n" + SERIES.replace("\n", "\n,,\n\n"),
-        "Weather,,\n" + SERIES,
+        "Weather,,\n" + SERIES.replace("-3", "\N{MINUS SIGN}3"),
         '"Date","Temp"\n"11/02/2021","1.5"\n"12/02/2021","n/a"\n"13/02/2021","-3.25"',
         "Date,Temp\n13 Feb 2021,-3.25\n12 Feb 2021,\n11 Feb 2021,1.5\n",
         "No,year,month,day,Temp\n1,2021,2,28,1.5\n2,2021,3,1,NA\n3,2021,3,2,-3.25\n",
