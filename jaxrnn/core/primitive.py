@@ -22,7 +22,7 @@ from jax.interpreters import partial_eval as pe
 from jaxrnn.backends import cpu, scan
 from jaxrnn.plan import derivative, stages
 from jaxrnn.plan import equations as eq
-from jaxrnn.plan.loop import Levels, Loop, Operands, Results, keep, spread, under
+from jaxrnn.plan.loop import Levels, Loop, Operands, Results, keep, spread, to_all_levels, under
 
 loop_p = core.Primitive("jaxrnn_loop")
 linear_p = core.Primitive("jaxrnn_linearised_loop")
@@ -120,16 +120,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop, backend
     full = under(levels, forward)(*primals)
     results = full._replace(outputs=full.outputs[: len(loop.writes.outputs)]).flat()
     tangents = tuple(
-        _to_all_levels(t, levels, index) for t, index in zip(tangents, keep(range(len(varied)), varied), strict=True)
+        to_all_levels(t, levels, index) for t, index in zip(tangents, keep(range(len(varied)), varied), strict=True)
     )
     wider = tuple((size, axes + (0,) * (len(full.outputs) + len(tangents))) for size, axes in levels)
     linear = iter(linear_p.bind(*primals, *full.outputs, *tangents, plan=plan, backend=backend, levels=wider))
     return results, [next(linear) if eq.is_inexact(r) else ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
-
-
-def _to_all_levels(array: jax.Array, levels: Levels, index: int) -> jax.Array:
-    """Broadcasts operand `index` along the levels that do not map it."""
-    return under(tuple((size, (axes[index],)) for size, axes in levels), lambda array: array)(array)
 
 
 def _of_varied(function: Callable[..., Any], arrays: Sequence[Any], varied: Sequence[bool]) -> Callable[..., Any]:

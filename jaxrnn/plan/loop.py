@@ -99,6 +99,11 @@ def under(levels: Levels, function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def to_all_levels(array: jax.Array, levels: Levels, index: int) -> jax.Array:
+    """Broadcasts operand `index` along the levels that do not map it."""
+    return under(tuple((size, (axes[index],)) for size, axes in levels), lambda array: array)(array)
+
+
 def keep(values: Iterable[Any], flags: Iterable[bool]) -> tuple[Any, ...]:
     return tuple(value for value, flag in zip(values, flags, strict=True) if flag)
 

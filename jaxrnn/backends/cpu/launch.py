@@ -14,7 +14,7 @@ import numpy as np
 from jaxrnn.backends.cpu import division, engine, kernel, matmul, schedule, target, threads, translate
 from jaxrnn.backends.cpu.program import Place, Program, Weight
 from jaxrnn.plan.equations import Atom
-from jaxrnn.plan.loop import Levels, Loop, Operands, Results, under
+from jaxrnn.plan.loop import Levels, Loop, Operands, Results, to_all_levels
 
 INLINED_VECTORS = 128  # a recurrent matmul this small costs less than the call that would do it
 INLINED_ROWS = 3
@@ -97,10 +97,9 @@ def _summed(array: jax.Array, parts: int) -> jax.Array:
 
 def _grouped(array: jax.Array, levels: Levels, index: int) -> jax.Array:
     """Operand `index` with one leading axis: of all groups, or of size 1 if they share it."""
-    own = tuple((size, (axes[index],)) for size, axes in levels)
-    if all(axis is None for _, (axis,) in own):
+    if all(axes[index] is None for _, axes in levels):
         return array[None]
-    return jax.lax.collapse(under(own, lambda array: array)(array), 0, len(levels))
+    return jax.lax.collapse(to_all_levels(array, levels, index), 0, len(levels))
 
 
 def _row_order(live: jax.Array | None, loop: Loop, shares: division.Division) -> Sequence[Any]:

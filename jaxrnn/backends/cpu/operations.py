@@ -183,7 +183,7 @@ def _same(_: StageBuilder, equation: JaxprEqn, operands: list[Value]) -> list[Va
 
 # These move or choose values, and so never need rounding.
 EXACT: dict[str, Rule] = {
-    **dict.fromkeys(("copy", "copy_p", "stop_gradient", "pvary", "name", "squeeze", "bitcast_convert_type"), _same),
+    **dict.fromkeys(("copy", "stop_gradient", "pvary", "name", "squeeze", "bitcast_convert_type"), _same),
     "reshape": _layout(lambda p, x: x.transpose(p["dimensions"] or range(x.ndim))),
     "transpose": _layout(lambda p, x: x.transpose(p["permutation"])),
     "broadcast_in_dim": _layout(_broadcast),
