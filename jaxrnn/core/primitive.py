@@ -1,4 +1,4 @@
-"""The primitive that runs a loop: its rule for each transformation, and the choice of back end at lowering.
+"""The primitive that runs a loop, and its rule for each transformation.
 
 `loop_p` means `backends.scan.run`. Its JVP is the forward loop that saves values, then `linear_p`, which
 means the JVP of that same plain loop and transposes to the backward loop. So first-order reverse mode
@@ -19,7 +19,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxrnn.backends import cpu, scan
+from jaxrnn.backends import cpu
+from jaxrnn.core import lowering
+from jaxrnn.core.lowering import plain, refusal
 from jaxrnn.plan import derivative, stages
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Levels, Loop, Operands, Results, keep, spread, to_all_levels, under
@@ -42,10 +44,6 @@ def _bind(loop: Loop, operands: Operands, backend: str) -> Results:
     return loop.results(loop_p.bind(*operands.flat(), loop=loop, backend=backend, levels=()))
 
 
-def _plain(*arrays: jax.Array, loop: Loop, levels: Levels, guard: bool = False) -> tuple[jax.Array, ...]:
-    return under(levels, lambda *arrays: scan.run(loop, loop.operands(arrays), guard=guard).flat())(*arrays)
-
-
 def _result_types(loop: Loop, levels: Levels) -> list[Any]:
     def with_axes(atom: Any, *sizes: int) -> Any:
         aval = atom.aval.update(weak_type=False)
@@ -60,45 +58,9 @@ def _result_types(loop: Loop, levels: Levels) -> list[Any]:
 
 loop_p.def_abstract_eval(lambda *_, loop, backend, levels: _result_types(loop, levels))
 # Reached only outside jit, as under `jax.disable_jit` or when `jax_debug_nans` looks for a NaN's source.
-loop_p.def_impl(lambda *arrays, loop, backend, levels: _plain(*arrays, loop=loop, levels=levels))
-
-
-# Lowering
-
-
-def _lower_portable(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels, reason: str) -> Any:
-    if backend == "kernel":
-        raise refusal(reason)
-    return mlir.lower_fun(functools.partial(_plain, loop=loop, levels=levels))(context, *values)
-
-
-def _lower_for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
-    if backend == "scan" or any(size == 0 for size, _ in levels):
-        return mlir.lower_fun(functools.partial(_plain, loop=loop, levels=levels))(context, *values)
-    if reason := _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel"):
-        return _lower_portable(context, *values, loop=loop, backend=backend, levels=levels, reason=reason)
-    return mlir.lower_fun(functools.partial(cpu.run, loop, levels))(context, *values)
-
-
-def _context_obstacle(context: Any) -> str | None:
-    module = context.module_context
-    if module.lowering_parameters.for_export:
-        return "an exported program cannot call machine code that lives in this process"
-    axes = module.axis_context
-    if hasattr(axes, "manual_axes"):
-        is_split = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
-    else:
-        is_split = getattr(axes, "num_devices", 1) > 1
-    return "XLA would gather a sharded batch for it; use explicit mesh axes or shard_map" if is_split else None
-
-
-def refusal(reason: str, backend: str = "kernel") -> ValueError:
-    return ValueError(f'backend="{backend}" cannot run this layer, because {reason}. backend="auto" runs any layer.')
-
-
-NOT_CPU = "there is a kernel only for CPUs"
-mlir.register_lowering(loop_p, functools.partial(_lower_portable, reason=NOT_CPU))
-mlir.register_lowering(loop_p, _lower_for_cpu, platform="cpu")
+loop_p.def_impl(lambda *arrays, loop, backend, levels: plain(*arrays, loop=loop, levels=levels))
+mlir.register_lowering(loop_p, lowering.portably)
+mlir.register_lowering(loop_p, lowering.for_cpu, platform="cpu")
 
 
 # Differentiation
@@ -112,7 +74,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop, backend
     except derivative.NoDerivative as error:
         if backend == "kernel":
             raise refusal(str(error)) from error
-        return _jvp_of(functools.partial(_plain, loop=loop, levels=levels, guard=True), primals, tangents, varied)
+        return _jvp_of(functools.partial(plain, loop=loop, levels=levels, guard=True), primals, tangents, varied)
 
     def forward(*arrays: jax.Array) -> Results:
         return run(plan.forward, loop.operands(arrays), backend)
@@ -150,8 +112,8 @@ def _linear_arguments(plan: derivative.Derivative, arrays: Sequence[Any]) -> tup
 def _linear_plain(*arrays: jax.Array, plan: derivative.Derivative, backend: str, levels: Levels) -> Any:
     def tangents_out(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         primals, _, tangents = _linear_arguments(plan, arrays)
-        plain = functools.partial(_plain, loop=plan.loop, levels=(), guard=True)
-        results, tangents = _jvp_of(plain, primals, tangents, plan.varied.flat())
+        guarded = functools.partial(plain, loop=plan.loop, levels=(), guard=True)
+        results, tangents = _jvp_of(guarded, primals, tangents, plan.varied.flat())
         return keep(tangents, map(eq.is_inexact, results))
 
     return under(levels, tangents_out)(*arrays)
@@ -188,8 +150,8 @@ def _transpose_loop(cotangents: Sequence[Any], *arrays: Any, loop: Loop, backend
     linear = [ad.is_undefined_primal(array) for array in arrays]
     zeros = [ad.zeros_like_aval(array.aval) for array in keep(arrays, linear)]
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    plain = _of_varied(functools.partial(_plain, loop=loop, levels=levels), arrays, linear)
-    jax.eval_shape(jax.linear_transpose(plain, *zeros), tuple(cotangents))  # raises if the loop is not linear
+    meaning = _of_varied(functools.partial(plain, loop=loop, levels=levels), arrays, linear)
+    jax.eval_shape(jax.linear_transpose(meaning, *zeros), tuple(cotangents))  # raises if the loop is not linear
     bound = _of_varied(functools.partial(loop_p.bind, loop=loop, backend=backend, levels=levels), arrays, linear)
     return spread(jax.vjp(bound, *zeros)[1](cotangents), linear)
 

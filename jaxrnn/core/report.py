@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrnn.backends import cpu, parallel, scan
+from jaxrnn.backends import cpu, parallel, portable, scan
 from jaxrnn.cell import Cell, PyTree
-from jaxrnn.core import arguments, primitive, running, tracing
+from jaxrnn.core import arguments, lowering, primitive, running, tracing
 from jaxrnn.core.course import Course
 from jaxrnn.plan import derivative, direct, stages
 from jaxrnn.plan import equations as eq
@@ -71,12 +71,13 @@ def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str
     if reason := "it was asked for" if backend == "reference" else stages.obstacle(loop):
         return "reference", "reference", reason
     if backend == "parallel" and (reason := parallel.obstacle(loop)):
-        raise primitive.refusal(reason, backend)
+        raise lowering.refusal(reason, backend)
     if backend in ("scan", "parallel"):
         return backend, backend, "it was asked for"
-    if jax.default_backend() != "cpu":
-        return "scan", "scan", primitive.NOT_CPU
     ((loop, operands),) = _bound_loops(loop, operands)
+    if jax.default_backend() != "cpu":
+        chosen, reason = portable.choose(loop, backend)
+        return chosen, chosen, reason
     obstacle = functools.partial(cpu.obstacle, insist=backend == "kernel")
     if reason := obstacle(loop):
         return "scan", "scan", reason

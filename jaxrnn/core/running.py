@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxrnn import masks
 from jaxrnn.backends import parallel
 from jaxrnn.cell import Cell, PyTree, check_layer
-from jaxrnn.core import arguments, primitive, sharding, tracing
+from jaxrnn.core import arguments, lowering, primitive, sharding, tracing
 from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
 from jaxrnn.core.walk import Leaf, Walk
@@ -188,10 +188,10 @@ def _run_loop(loop: Loop, operands: Operands, backend: Backend) -> Results:
         return direct.run(loop, operands, guard=True)
     if backend == "parallel":
         if reason := stages.obstacle(loop) or parallel.obstacle(loop):
-            raise primitive.refusal(reason, backend)
+            raise lowering.refusal(reason, backend)
         return parallel.run(loop, operands)
     if reason := stages.obstacle(loop):
         if backend == "kernel":
-            raise primitive.refusal(reason)
+            raise lowering.refusal(reason)
         return direct.run(loop, operands, guard=True)
     return primitive.run(loop, operands, backend)

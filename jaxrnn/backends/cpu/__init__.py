@@ -13,6 +13,7 @@ from jaxrnn.backends.cpu import engine, operations, target, translate
 from jaxrnn.backends.cpu.launch import run
 from jaxrnn.backends.cpu.program import Unsupported
 from jaxrnn.plan import equations as eq
+from jaxrnn.plan.dots import as_weight_dot
 from jaxrnn.plan.loop import Loop
 
 __all__ = ["is_foreign", "obstacle", "run"]
@@ -36,7 +37,7 @@ def obstacle(loop: Loop, *, insist: bool = False) -> str | None:
 
 def is_foreign(loop: Loop, equation: JaxprEqn) -> bool:
     """Whether `equation` should leave the loop if it can, because the kernel lacks it."""
-    if equation.primitive.name == "dot_general" and not translate.as_weight_dot(loop, equation):
+    if equation.primitive.name == "dot_general" and not as_weight_dot(loop, equation):
         return any(atom.aval.ndim > 1 for atom in equation.invars)
     body, results = eq.inline([equation], equation.outvars, eq.ALL_CALLS, None)
     try:

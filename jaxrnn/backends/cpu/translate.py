@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,34 +30,11 @@ from jaxrnn.backends.cpu.stage import StageBuilder
 from jaxrnn.backends.cpu.values import Piece, Value
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan import stages, totals
+from jaxrnn.plan.dots import WeightDot, as_weight_dot
 from jaxrnn.plan.equations import Atom, Equations
 from jaxrnn.plan.loop import Loop
 
 MOST_EQUATIONS = 2000  # more take too long to compile
-
-
-class WeightDot(NamedTuple):
-    """A dot of a vector with a weight matrix, whose `contracted` axes are in the order of the vector's."""
-
-    vector: Atom
-    weight: Var
-    contracted: tuple[int, ...]
-    depth: int
-    width: int
-
-
-def as_weight_dot(loop: Loop, equation: JaxprEqn) -> WeightDot | None:
-    if equation.primitive.name != "dot_general":
-        return None
-    contracted, (shared, _) = equation.params["dimension_numbers"]
-    for side in 1, 0:
-        vector, weight, width = equation.invars[1 - side], equation.invars[side], equation.outvars[0].aval.size
-        depth = math.prod(weight.aval.shape[axis] for axis in contracted[side])
-        is_weight = any(weight is var for var in loop.reads.weights)
-        if is_weight and not shared and vector.aval.size == depth and width > 1:
-            axes = tuple(axis for _, axis in sorted(zip(contracted[1 - side], contracted[side], strict=True)))
-            return WeightDot(vector, weight, axes, depth, width)
-    return None
 
 
 def _is_outer_product(equation: JaxprEqn) -> bool:

@@ -1,0 +1,58 @@
+"""Choosing a loop's back end, at the moment when the platform and the mesh are known."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxrnn.backends import cpu, portable, scan
+from jaxrnn.plan.loop import Levels, Loop, Operands, Results, under
+
+NO_KERNEL = "there is a kernel only for CPUs"
+
+
+def refusal(reason: str, backend: str = "kernel") -> ValueError:
+    return ValueError(f'backend="{backend}" cannot run this layer, because {reason}. backend="auto" runs any layer.')
+
+
+def plain(*arrays: jax.Array, loop: Loop, levels: Levels, guard: bool = False) -> tuple[jax.Array, ...]:
+    """What the primitive means."""
+    return _on_flat_arrays(functools.partial(scan.run, loop, guard=guard), loop, levels)(*arrays)
+
+
+def _on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Levels) -> Callable[..., Any]:
+    return under(levels, lambda *arrays: run(loop.operands(arrays)).flat())
+
+
+def portably(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
+    if backend == "kernel":
+        raise refusal(NO_KERNEL)
+    run = _on_flat_arrays(functools.partial(portable.run, loop, backend), loop, levels)
+    return mlir.lower_fun(run)(context, *values)
+
+
+def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
+    run: Callable[..., Any] = functools.partial(plain, loop=loop, levels=levels)
+    if backend != "scan" and all(size for size, _ in levels):
+        reason = _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel")
+        if reason is None:
+            run = functools.partial(cpu.run, loop, levels)
+        elif backend == "kernel":
+            raise refusal(reason)
+    return mlir.lower_fun(run)(context, *values)
+
+
+def _context_obstacle(context: Any) -> str | None:
+    module = context.module_context
+    if module.lowering_parameters.for_export:
+        return "an exported program cannot call machine code that lives in this process"
+    axes = module.axis_context
+    if hasattr(axes, "manual_axes"):
+        is_split = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    else:
+        is_split = getattr(axes, "num_devices", 1) > 1
+    return "XLA would gather a sharded batch for it; use explicit mesh axes or shard_map" if is_split else None
