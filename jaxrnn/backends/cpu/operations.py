@@ -16,6 +16,7 @@ from jaxrnn.backends.cpu import maths, values
 from jaxrnn.backends.cpu.program import Node, Unsupported, constant
 from jaxrnn.backends.cpu.stage import StageBuilder
 from jaxrnn.backends.cpu.values import Value
+from jaxrnn.plan import layouts
 
 Rule = Callable[[StageBuilder, JaxprEqn, list[Value]], list[Value]]
 
@@ -67,35 +68,10 @@ def _pointwise(build: Callable[..., Node]) -> Rule:
     return rule
 
 
-def _layout(move: Callable[..., Any]) -> Rule:
-    """`move(params, *arrays)` does to arrays of indices what the primitive does to values."""
-
-    def rule(stage: StageBuilder, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-        starts = np.cumsum([0, *map(values.size, operands)])
-        moved = move(equation.params, *map(_indices, equation.invars, starts))
-        joined = sum(operands, ())
-        return [stage.rearranged(joined, np.asarray(part)) for part in (moved if isinstance(moved, list) else [moved])]
-
-    return rule
-
-
-def _broadcast(params: dict[str, Any], x: np.ndarray) -> np.ndarray:
-    new_axes = tuple(axis for axis in range(len(params["shape"])) if axis not in params["broadcast_dimensions"])
-    in_order = x.transpose(np.argsort(params["broadcast_dimensions"]))
-    return np.broadcast_to(np.expand_dims(in_order, new_axes), params["shape"])
-
-
-def _slice(params: dict[str, Any], x: np.ndarray) -> np.ndarray:
-    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.ndim))]
-
-
-def _pad(params: dict[str, Any], x: np.ndarray, filler: np.ndarray) -> np.ndarray:
-    for axis, (low, high, gap) in enumerate(params["padding_config"]):
-        count = x.shape[axis]
-        source, between = np.divmod(np.arange(-low, count + (count - 1) * gap + high), gap + 1)
-        source = np.where((source >= 0) & (source < count) & (between == 0), source, count)
-        x = np.insert(x, count, filler, axis).take(source, axis)
-    return x
+def _layout(stage: StageBuilder, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    starts = np.cumsum([0, *map(values.size, operands)])
+    joined = sum(operands, ())
+    return [stage.rearranged(joined, part) for part in layouts.moved(equation, map(_indices, equation.invars, starts))]
 
 
 def _reduction(function: str) -> Rule:
@@ -183,18 +159,8 @@ def _same(_: StageBuilder, equation: JaxprEqn, operands: list[Value]) -> list[Va
 
 # These move or choose values, and so never need rounding.
 EXACT: dict[str, Rule] = {
-    **dict.fromkeys(("copy", "stop_gradient", "pvary", "name", "squeeze", "bitcast_convert_type"), _same),
-    "reshape": _layout(lambda p, x: x.transpose(p["dimensions"] or range(x.ndim))),
-    "transpose": _layout(lambda p, x: x.transpose(p["permutation"])),
-    "broadcast_in_dim": _layout(_broadcast),
-    "slice": _layout(_slice),
-    "pad": _layout(_pad),
-    "rev": _layout(lambda p, x: np.flip(x, p["dimensions"])),
-    "tile": _layout(lambda p, x: np.tile(x, p["reps"])),
-    "split": _layout(lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"])),
-    "unstack": _layout(lambda p, x: list(np.moveaxis(x, p["axis"], 0))),
-    "concatenate": _layout(lambda p, *xs: np.concatenate(xs, p["dimension"])),
-    "stack": _layout(lambda p, *xs: np.stack(xs, p["axis"])),
+    **dict.fromkeys((*layouts.UNMOVED, "bitcast_convert_type"), _same),
+    **dict.fromkeys(layouts.MOVES, _layout),
     "select_n": _pointwise(lambda _, flag, *cases: Node("select_n", flag, cases[0], cases[-1])),
     "clamp": _pointwise(lambda _, low, x, high: Node("min", Node("max", x, low), high)),
     "and": _pointwise(_and),
