@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jaxrnn.backends import scan
+from jaxrnn.backends import scan, unrolled
 from jaxrnn.plan.loop import Loop, Operands, Results
 
 
@@ -12,4 +12,4 @@ def choose(loop: Loop, backend: str) -> tuple[str, str]:
 
 
 def run(loop: Loop, backend: str, operands: Operands) -> Results:
-    return scan.run(loop, operands)
+    return scan.around(unrolled.run, loop, operands)

@@ -13,25 +13,30 @@ from jaxrnn.plan.loop import Loop, Operands, Results
 
 def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
     """The results of `loop`. They are safe for JAX's reverse mode only with `guard`."""
-    guard = guard or _notices_padding(loop.equations)
+    guard = guard or notices_padding(loop.equations)
+    return around(functools.partial(direct.run, guard=guard), loop, operands, guard=guard)
+
+
+def is_worth_moving(_: Loop, equation: JaxprEqn) -> bool:
+    """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
+    return saving.is_expensive(equation)
+
+
+def around(
+    run: stages.Runner, loop: Loop, operands: Operands, *, leaves: stages.Choice = is_worth_moving, guard: bool = False
+) -> Results:
+    """Sums the totals, and does the work that `leaves` chooses, on all steps at once. `run` gets the rest of `loop`."""
     plain, products = totals.factored(loop)
-    state, outputs, _ = stages.run_staged(
-        plain, operands, _is_worth_moving, functools.partial(direct.run, guard=guard), guard=guard
-    )
+    state, outputs, _ = stages.run_staged(plain, operands, leaves, run, guard=guard or notices_padding(loop.equations))
     arrays = dict(zip(map(id, plain.writes.outputs), outputs, strict=True))
     sums = tuple(product.summed(arrays.get(id(product.left)), arrays[id(product.right)]) for product in products)
     return Results(state, outputs[: len(loop.writes.outputs)], sums)
 
 
-def _is_worth_moving(_: Loop, equation: JaxprEqn) -> bool:
-    """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
-    return saving.is_expensive(equation)
-
-
-def _notices_padding(equations: Iterable[JaxprEqn]) -> bool:
+def notices_padding(equations: Iterable[JaxprEqn]) -> bool:
     """Whether discarding a masked step's results is too late: it could loop for ever, or call the user's code."""
     return any(
         equation.primitive.name in ("while", "pure_callback", "ffi_call")
-        or any(_notices_padding(body.eqns) for body in jaxprs_in_params(equation.params))
+        or any(notices_padding(body.eqns) for body in jaxprs_in_params(equation.params))
         for equation in equations
     )

@@ -7,7 +7,7 @@ a masked step therefore repeats a real step of the same row, cut off from every 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Arrays, Loop, Operands, Results
 
 
-def run(loop: Loop, operands: Operands, *, guard: bool) -> Results:
+def run(loop: Loop, operands: Operands, *, guard: bool, scan: Callable[..., Any] = jax.lax.scan) -> Results:
     """The results of a loop that has no totals."""
     weights, rows, start, inputs, live = operands
     guard = guard and live is not None
@@ -51,7 +51,7 @@ def run(loop: Loop, operands: Operands, *, guard: bool) -> Results:
             outputs = jax.vmap(in_time, axis_size=loop.batch)(rows, (), inputs).outputs
         return Results((), _choose(live, outputs))
     clock = jnp.zeros((loop.steps, 0))  # gives the length even without inputs; `length` could not be symbolic
-    state, outputs = jax.lax.scan(lambda state, item: step(state, item[0]), start, (items, clock), reverse=loop.reverse)
+    state, outputs = scan(lambda state, item: step(state, item[0]), start, (items, clock), reverse=loop.reverse)
     return Results(state, swap(outputs))
 
 

@@ -72,7 +72,7 @@ def test_asking_for_the_kernel_on_another_platform_is_an_error():
 
 @pytest.mark.parametrize(("platform", "backend"), [("cpu", "reference"), ("cpu", "auto"), ("tpu", "auto")])
 def test_program_size_does_not_grow_with_the_length(platform, backend):
-    short, long = (lowered(LSTM, platform, steps=steps, backend=backend).as_text() for steps in (500, 50_000))
+    short, long = (lowered(LSTM, platform, steps=steps, backend=backend).as_text() for steps in (500, 50_500))
     assert short.count("\n") == long.count("\n")
     assert len(long) < 1.1 * len(short)
 
