@@ -26,6 +26,11 @@ class Format(NamedTuple):
     coth_terms: int  # of the series in `_exp_ratio`
     log_terms: int  # of the series in `log`, for |s| <= 0.172
 
+    @property
+    def tiny(self) -> float:
+        """The least normal number. Arithmetic takes smaller ones for zero, so code that reads bits must do so too."""
+        return 2.0 ** (1 - self.bias)
+
 
 FORMATS = {
     FLOATS[4]: Format(ir.IntType(32), 23, 127, exp_terms=5, coth_terms=2, log_terms=4),
@@ -142,8 +147,8 @@ def log(x: Value) -> Value:
     series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
     n = exponent.cast("sitofp", scalar_type(x.type))
     result = code.fma(n, LN2_HIGH, code.fma(n, LN2_LOW, code.fma(s, series - f, f)))  # 2 atanh(s), with 2 s = f - s f
-    special = (x == 0.0).choose(-math.inf, (x < 0.0).choose(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).choose(result, special)
+    special = (x <= -form.tiny).choose(math.nan, (x < form.tiny).choose(-math.inf, x))
+    return ((x >= form.tiny) & (x < math.inf)).choose(result, special)
 
 
 def log1p(x: Value) -> Value:
@@ -176,13 +181,18 @@ def _intrinsic(name: str) -> Callable[..., Value]:
     return lambda x, *rest: x.code.intrinsic(name, x, *rest)
 
 
+def _flushed(x: Value) -> Value:
+    return (x.code.intrinsic("fabs", x) < _format(x).tiny).choose(x * 0.0, x)
+
+
 def _from_libm(name: str) -> Callable[..., Value]:
     """One lane at a time, for the functions that cells rarely use."""
 
     def apply(x: Value, *rest: Value) -> Value:
         scalar = scalar_type(x.type)
         symbol = name + "f" * (scalar == FLOATS[4])
-        lanes = [[operand.lane(index) for operand in (x, *rest)] for index in range(x.type.count)]
+        vectors = [_flushed(operand) for operand in (x, *rest)]
+        lanes = [[vector.lane(index) for vector in vectors] for index in range(x.type.count)]
         return x.code.vector([x.code.call(symbol, *operands, result=scalar) for operands in lanes])
 
     return apply
@@ -223,8 +233,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round_away": _intrinsic("round"),
     "round_even": _intrinsic("roundeven"),
     "sign": lambda x: (x > 0.0).choose(1.0, (x < 0.0).choose(-1.0, x)),
-    "max": lambda x, y: (y != y).choose(y, x.at_least(y)),
-    "min": lambda x, y: (y != y).choose(y, x.at_most(y)),
+    "max": _intrinsic("maximum"),
+    "min": _intrinsic("minimum"),
     "is_finite": _flag(lambda x: x.code.intrinsic("fabs", x) < math.inf),
     **{name: _flag(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "and": _flag(lambda x, y: (x != 0.0) & (y != 0.0)),
