@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn.backends.cpu import division, engine, kernel, matmul, schedule, target, threads, translate
-from jaxrnn.backends.cpu.program import Place, Program, Weight
+from jaxrnn.backends.cpu.program import Matmul, Place, Program, Unsupported, Weight
 from jaxrnn.plan.equations import Atom
 from jaxrnn.plan.loop import Levels, Loop, Operands, Results, to_all_levels
 
@@ -44,9 +45,12 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
     lanes, dtype = processor.lanes(program.itemsize), np.dtype(f"float{8 * program.itemsize}")
     shares = division.divide(program, lanes, groups, loop.batch, loop.steps, target.cores())
     if shares.rows <= INLINED_ROWS:
-        program = translate.translate(loop, INLINED_VECTORS * lanes)
+        program = _inlined(loop, program, INLINED_VECTORS * lanes)
 
     weights, rows, state, inputs, live = operands
+    if live is not None:
+        # A NumPy boolean may be any byte. If one were counted but not read as live, its row would leave the array.
+        live = jnp.where(live, np.int8(1), np.int8(0))
     timed, strides = (
         ((loop.steps, loop.batch), (1, loop.batch)) if loop.time_major else ((loop.batch, loop.steps), (loop.steps, 1))
     )
@@ -54,7 +58,7 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
     sizes |= {"reverse": loop.reverse, "masked": live is not None}
     arguments = [
         np.array([[sizes[name] for name in threads.SIZES]], np.int32),
-        np.ones((1, 1), bool) if live is None else live,
+        np.ones((1, 1), np.int8) if live is None else live,
         *_row_order(live, loop, shares),
         *(array.astype(dtype) for array in (*rows, *state, *inputs)),
         *(_prepared(weights[weight.source].astype(dtype), weight, lanes) for weight in program.weights),
@@ -76,6 +80,14 @@ def _call(loop: Loop, operands: Operands, groups: int) -> Results:
         for a, atom in zip(results.outputs, loop.writes.outputs, strict=True)
     )
     return Results(results.state, tuple(outputs), tuple(totals))
+
+
+def _inlined(loop: Loop, program: Program, limit: int) -> Program:
+    """`program` with its recurrent matmuls of up to `limit` weights written out, unless that is too much code."""
+    if any(isinstance(item, Matmul) and item.weight.width <= limit for item in program.during):
+        with contextlib.suppress(Unsupported):
+            return translate.translate(loop, limit)
+    return program
 
 
 def _scratch(program: Program, shares: division.Division, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
