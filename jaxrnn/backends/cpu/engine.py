@@ -25,8 +25,12 @@ _registered: set[str] = set()
 
 
 def register(program: Program, target: Target) -> str:
-    """The FFI target that runs `program`. Its name is a hash of its content, so it suits JAX's persistent cache."""
-    name = f"jaxrnn_{_digest(_generator_version(), target, program)}"
+    """The FFI target that runs `program`.
+
+    An executable holds only this name, which is a hash of the code and the processor. So one that comes from a cache
+    or from another process finds the same code, or XLA reports that the name is unknown, and the name says what to do.
+    """
+    name = f"jaxrnn_{_digest(_generator_version(), target, program)}_stays_in_its_process_use_jax_export"
     with _lock:
         if name not in _registered:
             module = kernel.emit(program, target, name, _runtime(target, program.itemsize))
@@ -49,7 +53,11 @@ def rejection(target: Target) -> str | None:
 
 def _register(name: str, address: int) -> None:
     jax.devices("cpu")  # a handler that XLA rejects before the back end has started would break all of it
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
+    try:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        if "Duplicate FFI handler" not in str(error):  # after a reload, XLA has the same code already
+            raise
 
 
 def load(module: ir.Module, target: Target, name: str) -> int:
@@ -85,12 +93,29 @@ def _runtime(target: Target, itemsize: int) -> str:
 def _machine(cpu: str = "", features: str = "") -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=2, jit=True)
 
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # it outlives this cache and this module
+    return engine
+
+
+@functools.cache  # llvmlite never frees one
+def _passes() -> llvm.ModulePassManager:
+    """The code is already vectorised and unrolled, so it needs only cleaning up.
+
+    llvmlite's one pass for common subexpressions is NewGVN, which LLVM leaves off because it can miscompile.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def _compile(module: ir.Module, target: Target) -> bytes:
@@ -98,13 +123,5 @@ def _compile(module: ir.Module, target: Target) -> bytes:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         with llvm.parse_assembly(str(module), context) as parsed:
             parsed.verify()
-            # The code is already vectorised and unrolled, so the clean-up passes are all that it needs.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_loop_rotate_pass()
-            passes.add_new_gvn_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+            _passes().run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
             return machine.emit_object(parsed)
