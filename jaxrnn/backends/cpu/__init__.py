@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import platform
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from jaxrnn.backends.cpu import engine, operations, target, translate
@@ -24,14 +25,18 @@ TESTED_PLATFORMS = {("Linux", "x86_64")}
 
 def obstacle(loop: Loop, *, insist: bool = False) -> str | None:
     """Why the kernel cannot run `loop`, if it cannot. On an untested platform, a caller must `insist`."""
+    if platform.system() == "Windows":
+        return "the kernel's threads need a POSIX system"
     if not insist and (platform.system(), platform.machine()) not in TESTED_PLATFORMS:
         return f'the kernel has not been tested on {platform.system()} {platform.machine()}; backend="kernel" tries it'
     if rejection := engine.rejection(target.host()):
         return f"this version of XLA rejects the kernel ({rejection})"
     try:
-        translate.translate(loop)
+        program = translate.translate(loop)
     except Unsupported as error:
         return f"the kernel {error}"
+    if program.itemsize == 8 and not jax.enable_x64.value:  # JAX would narrow the buffers that the kernel reads
+        return "the kernel has float64 only where jax_enable_x64 is on for the whole program"
     return None
 
 
