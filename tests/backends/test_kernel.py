@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import os
 import platform
 import shutil
 import subprocess
@@ -11,12 +12,14 @@ import jax
 import numpy as np
 import oracles
 import pytest
+from processors.x86 import PROCESSORS
 from support import assert_close, drawn, normal, total
 
 import jaxrnn
 from jaxrnn.backends import cpu
 from jaxrnn.backends.cpu import division, engine, ffi, target
 from jaxrnn.backends.cpu.division import Division
+from jaxrnn.backends.cpu.program import Matmul
 
 BATCH, STEPS, INPUTS, WIDTH = 23, 9, 300, 157  # several depth blocks, bands, row tiles and a partial panel
 LENGTHS = np.random.default_rng(0).integers(0, STEPS + 1, BATCH)
@@ -29,7 +32,7 @@ def gradient(backend):
 
     def loss(cell, xs):
         results = jaxrnn.scan(cell, xs, lengths=LENGTHS, backend=backend)
-        return total(results), results
+        return total(jax.tree.map(lambda leaf: leaf.astype(float), results)), results
 
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
 
@@ -66,24 +69,35 @@ def test_any_division_gives_the_same_bits_every_time(shares, expected, monkeypat
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the processors named are x86")
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"cpu": "x86-64", "features": "", "vector_bytes": 16, "registers": 16},
-        {"vector_bytes": 16, "registers": 32},
-        {"vector_bytes": 32, "registers": 16},
-        {"vector_bytes": 64, "registers": 32},
-    ],
-    ids=["4 lanes without FMA", "4 lanes", "8 lanes", "16 lanes"],
-)
-def test_other_vector_widths(changes, expected, monkeypatch):
-    """LLVM splits vectors that are wider than the host's."""
-    processor = dataclasses.replace(target.host(), **changes)
+@pytest.mark.parametrize("name", ["sse2", "narrow", "avx2", "avx512"])
+def test_other_vector_widths(name, expected, monkeypatch):
+    """`tests/processors` runs more of the tests in this way."""
+    processor = dataclasses.replace(target.host(), **PROCESSORS[name])
     built, register = [], engine.register
     monkeypatch.setattr(target, "host", lambda: processor)
     monkeypatch.setattr(engine, "register", lambda program, used: built.append(used) or register(program, used))
     assert_close(gradient("kernel")(CELL, XS), expected, 1e-4)
     assert built == [processor] * 2
+
+
+def test_a_tiny_recurrence_is_inlined_and_right(monkeypatch):
+    programs, register = [], engine.register
+    monkeypatch.setattr(engine, "register", lambda program, used: programs.append(program) or register(program, used))
+    cell, xs = drawn(jaxrnn.LSTM.init, 3, 5), normal(1, 40, 3)
+    assert_close(
+        jax.jit(lambda: jaxrnn.scan(cell, xs, reverse=True, backend="kernel"))(), oracles.scan(cell, xs, reverse=True)
+    )
+    assert not any(isinstance(item, Matmul) for item in programs[0].during)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [pytest.param("float64", 1e-12, marks=pytest.mark.float64), ("float16", 4e-3)]
+)
+def test_other_types(dtype, tolerance):
+    cell, xs = jax.tree.map(lambda leaf: (leaf / 2).astype(dtype), (drawn(jaxrnn.GRU.init, 9, 37), XS[..., :9]))
+    (gradients, _), results = gradient("kernel")(cell, xs)
+    assert_close(results, oracles.scan(cell, xs, lengths=LENGTHS), tolerance)
+    assert_close(gradients, gradient("reference")(cell, xs)[0][0], 10 * tolerance)
 
 
 @pytest.mark.parametrize("cores", [1, 2, 16, 64])
@@ -106,6 +120,29 @@ def test_an_untested_platform_gets_the_kernel_only_on_request(monkeypatch):
     assert entry.backend == "scan"
     assert "not been tested" in entry.reason
     assert jaxrnn.explain(CELL, XS, backend="kernel").entries[0].backend == "kernel"
+
+
+def test_windows_never_gets_the_kernel(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    with pytest.raises(ValueError, match="need a POSIX system"):
+        jax.jit(lambda xs: jaxrnn.scan(CELL, xs, backend="kernel")).lower(XS[:1, :2])
+
+
+@pytest.mark.parametrize(
+    ("variables", "quota", "cores"),
+    [
+        ({}, "max 100000", 8),
+        ({}, "150000 100000", 2),
+        ({"NPROC": "3"}, "", 3),
+        ({"NPROC": "3", "PJRT_NPROC": "0"}, "", 1),
+    ],
+)
+def test_threads_are_limited_by_the_pool_and_by_a_containers_quota(variables, quota, cores, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(target, "QUOTA", tmp_path / "quota")
+    target.QUOTA.write_text(quota)
+    assert target.cores() == cores
 
 
 C_NAMES = {
@@ -134,8 +171,11 @@ def test_the_structures_match_the_header_that_jaxlib_ships():
         ("Api", "XLA_FFI_Error_Destroy", ffi.Api.error_destroy.offset),
     ]
     claims = [f"offsetof(XLA_FFI_{structure}, {field}) == {offset}" for structure, field, offset in offsets]
-    claims += [f"sizeof(XLA_FFI_{C_NAMES[s]}) == {ctypes.sizeof(s)}" for s in (ffi.Version, ffi.ScheduleArgs)]
+    claims += [
+        f"sizeof(XLA_FFI_{C_NAMES[s]}) == {ctypes.sizeof(s)}" for s in (ffi.Version, ffi.ScheduleArgs, ffi.DestroyArgs)
+    ]
     claims += [f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}", f"XLA_FFI_API_MAJOR == {ffi.API_VERSION[0]}"]
+    claims += [f"XLA_FFI_API_MINOR >= {ffi.API_VERSION[1]}"]
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     source = "\n".join([header, *(f'_Static_assert({c}, "{c}");' for c in claims)])
     compiled = subprocess.run(["cc", "-fsyntax-only", "-x", "c", "-"], input=source, text=True, capture_output=True)
