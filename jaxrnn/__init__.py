@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxrnn.backends.portable import cuda_graph_options
 from jaxrnn.cell import Cell, call, static
 from jaxrnn.cells.elman import Elman
 from jaxrnn.cells.gru import GRU
@@ -75,6 +76,7 @@ __all__ = [
     "as_layer",
     "call",
     "cross_entropy",
+    "cuda_graph_options",
     "encode",
     "explain",
     "fit",

@@ -1,4 +1,7 @@
-"""Settings for every test: strict promotion, four CPU devices, and no randomness that differs between runs."""
+"""Settings for every test: strict promotion, four CPU devices, and no randomness that differs between runs.
+
+Tests run on the CPU unless JAX_PLATFORMS names another platform first, as `python -m benchmarks.device` does.
+"""
 
 import os
 import sys
@@ -14,7 +17,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
-if "XLA_FLAGS" not in os.environ:  # XLA_FLAGS="" runs the tests on fully optimised code
+os.environ["JAX_PLATFORMS"] = platforms = os.environ.get("JAX_PLATFORMS") or "cpu"  # for subprocesses too
+jax.config.update("jax_platforms", platforms)
+
+if not platforms.startswith("cpu"):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # pytest's workers share the device
+    jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are those of float32
+elif "XLA_FLAGS" not in os.environ:  # XLA_FLAGS="" runs the tests on fully optimised code
     # Nearly all the time goes into compiling tiny programs, and these flags make that two to four times as quick.
     older = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + older
@@ -23,6 +32,10 @@ if "XLA_FLAGS" not in os.environ:  # XLA_FLAGS="" runs the tests on fully optimi
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
 
 
 def pytest_configure(config):

@@ -2,6 +2,10 @@
 
 Each step is a map `state -> slopes * state + offsets`, and maps compose. The parts of a state may mix, as
 the real and imaginary parts of a complex one do, so `slopes[i][j]` says how part j enters part i.
+
+Composing maps is as accurate as stepping only while they do not amplify: a product of large slopes overflows, or
+cancels against the offsets, even if the state itself stays small. Such a loop is run step by step instead, and so
+is one that meets an infinity or a NaN, which no slope of 0 could stop at a reset.
 """
 
 from __future__ import annotations
@@ -11,14 +15,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jax.extend.core import JaxprEqn, Var
 
+from jaxrnn.backends import scan, unrolled
 from jaxrnn.masks import select
 from jaxrnn.plan import direct
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Arrays, Loop, Operands, Results
 
 LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "pvary", "select_n"}
+LARGEST_GAIN = 16  # by which any run of steps may multiply the state
 
 
 class NotAffine(Exception):
@@ -28,7 +35,6 @@ class NotAffine(Exception):
 class Map(NamedTuple):
     slopes: dict[tuple[int, int], jax.Array]
     offsets: dict[int, jax.Array]
-    ignores: dict[int, jax.Array]  # where the old state is not even read, as at a reset, so that its NaN stops there
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -37,6 +43,12 @@ def obstacle(loop: Loop) -> str | None:
     except NotAffine as error:
         return str(error)
     return None
+
+
+def map_size(loop: Loop) -> int:
+    """The bytes of one step's slopes and offsets, for one row of a loop that has no `obstacle`."""
+    parts = [(loop.reads.state[i].aval, 1 + (i == j)) for i, j in _couplings(loop)]
+    return sum(arrays * aval.size * aval.dtype.itemsize for aval, arrays in parts)
 
 
 def _couplings(loop: Loop) -> list[tuple[int, int]]:
@@ -69,29 +81,56 @@ def _check(equation: JaxprEqn, stateful: list[bool]) -> None:
 
 
 def run(loop: Loop, operands: Operands) -> Results:
-    """The results of a loop that has no totals and no `obstacle`."""
+    """The results of a loop that has no totals and no `obstacle`. They are not for JAX to differentiate."""
+    states = _states_before_each_step(loop, operands)
+    is_sound = functools.reduce(jnp.logical_and, (jnp.isfinite(part).all() for part in states.values()), jnp.bool_(1))
+    return jax.lax.cond(
+        _in_every_copy(is_sound), lambda: _results(loop, operands, states), lambda: unrolled.run(loop, operands)
+    )
+
+
+@custom_vmap
+def _in_every_copy(flag: jax.Array) -> jax.Array:
+    """One flag for all that `vmap` maps over, since `cond` would otherwise run both of its branches."""
+    return flag
+
+
+_in_every_copy.def_vmap(lambda _size, _mapped, flags: (_in_every_copy(flags.all()), False))
+
+
+def _states_before_each_step(loop: Loop, operands: Operands) -> dict[int, jax.Array]:
+    """For the parts that the step reads. They are finite only if they can be trusted."""
     live, pairs = operands.live, _couplings(loop)
-    maps = _maps_of_steps(loop, operands, pairs)
+    if not pairs:
+        return {}
+    slopes, offsets = _maps_of_steps(loop, operands, pairs)
     if live is not None:  # a masked step is the identity, and its slopes and offsets came back as zeros
-        maps = maps._replace(slopes={(i, j): select(live, a, 1) if i == j else a for (i, j), a in maps.slopes.items()})
+        slopes = {(i, j): select(live, slope, 1) if i == j else slope for (i, j), slope in slopes.items()}
 
     # With the starting state as a first, constant map, the offsets of the composed maps are the states.
-    constant = jax.tree.map(lambda array: jnp.zeros_like(array[:, :1]), maps)
-    start = constant._replace(offsets={i: operands.state[i][:, None] for i in maps.offsets})
+    start = Map(
+        jax.tree.map(lambda a: jnp.zeros_like(a[:, :1]), slopes), {i: operands.state[i][:, None] for i in offsets}
+    )
     maps = jax.tree.map(
         lambda first, rest: jnp.concatenate([rest[:, 1:], first] if loop.reverse else [first, rest[:, :-1]], axis=1),
         start,
-        maps,
+        Map(slopes, offsets),
     )
-    states = jax.lax.associative_scan(_compose, maps, reverse=loop.reverse, axis=1).offsets if pairs else {}
+    return jax.lax.associative_scan(_compose, maps, reverse=loop.reverse, axis=1).offsets
 
+
+def _results(loop: Loop, operands: Operands, states: dict[int, jax.Array]) -> Results:
     reads = loop.reads._replace(state=(), inputs=(*loop.reads.inputs, *(loop.reads.state[i] for i in states)))
-    at_once = loop.replace(reads=reads, writes=Results((), loop.writes.flat()))
     arrays = operands._replace(state=(), inputs=(*operands.inputs, *states.values()))
-    results = loop.results(direct.run(at_once, arrays, guard=True).outputs)
-    live = jnp.ones((loop.batch, loop.steps), bool) if live is None else live
+    results = loop.results(_at_once(loop.replace(reads=reads, writes=Results((), loop.writes.flat())), arrays))
+    if (live := operands.live) is None:
+        return results._replace(state=tuple(new[:, 0 if loop.reverse else -1] for new in results.state))
     finals = (direct.first_live(new, live, not loop.reverse) for new in results.state)
     return results._replace(state=tuple(map(functools.partial(select, live.any(1)), finals, operands.state)))
+
+
+def _at_once(loop: Loop, operands: Operands) -> Arrays:
+    return direct.run(loop, operands, guard=scan.notices_padding(loop.equations)).outputs
 
 
 def _maps_of_steps(loop: Loop, operands: Operands, pairs: list[tuple[int, int]]) -> Map:
@@ -108,33 +147,30 @@ def _maps_of_steps(loop: Loop, operands: Operands, pairs: list[tuple[int, int]])
         zeros = tuple(eq.zeros(loop.reads.state[i]) for i in parts)
         offsets, linear = jax.linearize(new_state, zeros)
         columns = {j: linear(tuple(zero + int(i == j) for i, zero in zip(parts, zeros, strict=True))) for j in parts}
-        spoiled = new_state(tuple(zero + jnp.nan for zero in zeros))
-        return Map({(i, j): columns[j][i] for i, j in pairs}, offsets, {i: ~jnp.isnan(spoiled[i]) for i in parts})
+        return Map({(i, j): columns[j][i] for i, j in pairs}, offsets)
 
     traced = eq.trace(one_step, jax.tree.map(lambda var: eq.abstract(var.aval), loop.reads._replace(state=())))
     atoms, structure = jax.tree.flatten(traced.results)
     (reads,) = traced.arguments
     at_once = loop.replace(equations=traced.equations, reads=reads, writes=Results((), tuple(atoms)))
-    return jax.tree.unflatten(structure, direct.run(at_once, operands._replace(state=()), guard=True).outputs)
+    return jax.tree.unflatten(structure, _at_once(at_once, operands._replace(state=())))
 
 
 def _compose(first: Map, second: Map) -> Map:
+    # A slope on a cycle compounds, whereas any other only changes units. NaN carries the alarm to the states.
+    slopes = {
+        (i, j): jnp.where(abs(slope) <= LARGEST_GAIN, slope, jnp.nan) if (j, i) in second.slopes else slope
+        for (i, j), slope in second.slopes.items()
+    }
+
     def through(i: int, earlier: dict[int, jax.Array]) -> Any:
-        reaching = [(second.slopes[i, k], value) for k, value in earlier.items() if (i, k) in second.slopes]
-        total = functools.reduce(
-            jax.lax.add, (a * select(~second.ignores[i], v, None).astype(a.dtype) for a, v in reaching)
-        )
-        return select(~second.ignores[i], total, None)
+        terms = (slopes[i, k] * value.astype(slopes[i, k].dtype) for k, value in earlier.items() if (i, k) in slopes)
+        return functools.reduce(jax.lax.add, terms)
 
     def column(j: int) -> dict[int, jax.Array]:
         return {k: slope for (k, source), slope in first.slopes.items() if source == j}
 
-    def still_ignores(i: int) -> jax.Array:
-        sources = [first.ignores[k] for target, k in second.slopes if target == i]
-        return second.ignores[i] | functools.reduce(jnp.logical_and, sources)
-
     return Map(
-        {(i, j): through(i, column(j)) for i, j in second.slopes},
+        {(i, j): through(i, column(j)) for i, j in slopes},
         {i: through(i, first.offsets) + offset for i, offset in second.offsets.items()},
-        {i: still_ignores(i) for i in second.ignores},
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +32,14 @@ def _on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Leve
 def portably(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
     if backend == "kernel":
         raise refusal(NO_KERNEL)
-    run = _on_flat_arrays(functools.partial(portable.run, loop, backend), loop, levels)
+    copies = math.prod(size for size, _ in levels)
+    run = _on_flat_arrays(functools.partial(portable.run, loop, backend, copies=copies), loop, levels)
     return mlir.lower_fun(run)(context, *values)
 
 
 def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
+    if backend == "parallel":
+        return portably(context, *values, loop=loop, backend=backend, levels=levels)
     run: Callable[..., Any] = functools.partial(plain, loop=loop, levels=levels)
     if backend != "scan" and all(size for size, _ in levels):
         reason = _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel")

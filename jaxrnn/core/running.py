@@ -186,10 +186,8 @@ def _run_leaf(layer: Cell, state: PyTree, xs: PyTree, course: Course, last: bool
 def _run_loop(loop: Loop, operands: Operands, backend: Backend) -> Results:
     if backend == "reference" or not loop.reads.state:
         return direct.run(loop, operands, guard=True)
-    if backend == "parallel":
-        if reason := stages.obstacle(loop) or parallel.obstacle(loop):
-            raise lowering.refusal(reason, backend)
-        return parallel.run(loop, operands)
+    if backend == "parallel" and (reason := stages.obstacle(loop) or parallel.obstacle(loop)):
+        raise lowering.refusal(reason, backend)
     if reason := stages.obstacle(loop):
         if backend == "kernel":
             raise lowering.refusal(reason)

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from jaxrnn.feedback import check_count
 from jaxrnn.training import shards
 from jaxrnn.training.padding import PyTree
-from jaxrnn.training.step import Loss, LossFunction, Means, Parts, TrainState, evaluate, make_step
+from jaxrnn.training.step import CompilerOptions, Loss, LossFunction, Means, Parts, TrainState, evaluate, make_step
 
 if TYPE_CHECKING:
     import optax
@@ -55,6 +55,7 @@ def fit(
     checkpoints: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    compiler_options: CompilerOptions | None = None,
 ) -> Fitted:
     """Trains the floating-point arrays of `model`, which may be any pytree and is left as it is.
 
@@ -74,6 +75,7 @@ def fit(
         checkpoints: a directory to save to at each report. A run that finds a checkpoint there resumes.
         mesh: shares the rows of each batch among its devices. All processes must pass the same batches.
         progress: whether to show a bar; by default, only on a terminal.
+        compiler_options: for XLA, as `jax.jit` takes them; for example `jaxrnn.cuda_graph_options()`.
 
     >>> import optax
     >>> def loss(model, batch, key):
@@ -93,7 +95,8 @@ def fit(
     if validation is not None:
         _check_source("validation", validation, reused=True)
     run = _Run(TrainState.create(model, optimizer, key), patience, mesh)
-    step = make_step(loss, optimizer, mesh=mesh)
+    compiling: dict[str, Any] = {"mesh": mesh, "compiler_options": compiler_options}
+    step = make_step(loss, optimizer, **compiling)
 
     with contextlib.ExitStack() as stack:
         store = None
@@ -109,7 +112,7 @@ def fit(
 
         def report() -> bool:
             current = run.model()
-            scores = {} if validation is None else evaluate(current, loss, _one_pass(validation, 0), mesh=mesh)
+            scores = {} if validation is None else evaluate(current, loss, _one_pass(validation, 0), **compiling)
             record = run.record(scores)
             bar.set_postfix({name: value for name, value in record.items() if name.endswith("loss")})
             if store is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -36,6 +36,7 @@ class Loss(NamedTuple):
 
 
 LossFunction = Callable[..., Loss | jax.Array]
+CompilerOptions = Mapping[str, Any]
 
 
 class Parts(struct.PyTreeNode):
@@ -85,11 +86,15 @@ class TrainState(struct.PyTreeNode):
 
 
 def make_step(
-    loss: LossFunction, optimizer: optax.GradientTransformation, *, mesh: Mesh | None = None
+    loss: LossFunction,
+    optimizer: optax.GradientTransformation,
+    *,
+    mesh: Mesh | None = None,
+    compiler_options: CompilerOptions | None = None,
 ) -> Callable[[TrainState, PyTree], tuple[TrainState, Loss]]:
     """The compiled step that `fit` runs: `step(train, batch) -> (train, Loss)`. It leaves its arguments usable.
 
-    `loss` and `mesh` are as for `fit`. The returned metrics include `gradient_norm`.
+    `loss`, `mesh` and `compiler_options` are as for `fit`. The returned metrics include `gradient_norm`.
 
     >>> import optax
     >>> optimizer = optax.sgd(0.5)
@@ -98,17 +103,23 @@ def make_step(
     >>> train.model.tolist(), float(loss.mean)
     ([3.0], 9.0)
     """
+    update = _compiled_with(compiler_options, _update)
 
     def step(train: TrainState, batch: PyTree) -> tuple[TrainState, Loss]:
         if mesh is not None:
             train = shards.copied(train.replace(state=None), mesh).replace(state=shards.split(train.state, mesh))
-        return _update(loss, optimizer, mesh, train, shards.split(batch, mesh))
+        return update(loss, optimizer, mesh, train, shards.split(batch, mesh))
 
     return step
 
 
 def evaluate(
-    model: PyTree, loss: LossFunction, batches: Iterable[Any], *, mesh: Mesh | None = None
+    model: PyTree,
+    loss: LossFunction,
+    batches: Iterable[Any],
+    *,
+    mesh: Mesh | None = None,
+    compiler_options: CompilerOptions | None = None,
 ) -> dict[str, float]:
     """The means of the loss and its metrics over `batches`, weighted by their counts, with `key=None`.
 
@@ -117,8 +128,9 @@ def evaluate(
     {'loss': 2.0}
     """
     parts, state, means = shards.copied(Parts.of(model), mesh), None, Means()
+    measure = _compiled_with(compiler_options, _measure)
     for batch in batches:
-        result, _ = _measure(loss, mesh, False, parts, shards.split(batch, mesh), None, shards.split(state, mesh))
+        result, _ = measure(loss, mesh, False, parts, shards.split(batch, mesh), None, shards.split(state, mesh))
         state = result.state
         means.add(result)
     if not means.count:
@@ -141,6 +153,13 @@ class Means:
 
     def result(self) -> dict[str, float]:
         return {name: total / (self.count or 1) for name, total in self.totals.items()}
+
+
+def _compiled_with(options: CompilerOptions | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`_update` or `_measure` under a `jit` of its own, since only the outermost may have options."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"compiler_options must be a dict, such as jaxrnn.cuda_graph_options(), but is {options!r}.")
+    return jax.jit(function, static_argnums=(0, 1, 2), compiler_options=dict(options)) if options else function
 
 
 @functools.partial(jax.jit, static_argnames=("loss", "optimizer", "mesh"))

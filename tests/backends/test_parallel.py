@@ -1,5 +1,7 @@
 """The associative scan, for cells whose new state is an elementwise affine function of the old."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from support import assert_close, drawn, normal, total
 
 import jaxrnn
+from jaxrnn.backends import unrolled
 
 
 def decay(weight):
@@ -34,6 +37,53 @@ def test_nan_stops_at_a_reset():
     xs = np.float32([1, np.nan, 2, 4, 8])[:, None]
     _, ys = jaxrnn.scan(decay(0.5), xs, resets=np.array([0, 0, 0, 1, 0]), backend="parallel")
     np.testing.assert_array_equal(ys.ravel(), [1, np.nan, np.nan, 4, 10])
+
+
+def both_ways(cell, xs, **options):
+    """Outputs and their gradients on "parallel", and then by the definition."""
+
+    def results(backend):
+        ys, pull_back = jax.vjp(lambda xs: jaxrnn.scan(cell, xs, backend=backend, **options)[1], xs)
+        return ys, pull_back(xs)
+
+    return jax.jit(lambda: (results("parallel"), results("reference")))()
+
+
+def test_slopes_that_overflow_together_do_no_harm_in_either_direction():
+    xs = np.zeros((140, 1), np.float32)
+    xs[-2:] = 1
+    (ys, _), _ = both_ways(decay(4), xs)
+    np.testing.assert_array_equal(ys.ravel(), [0] * 138 + [1, 5])
+    (_, (gradient,)), _ = both_ways(decay(4), xs[::-1])
+    np.testing.assert_array_equal(gradient.ravel(), [5, 1] + [0] * 138)
+
+
+@pytest.mark.parametrize(
+    ("start", "slopes", "offset"),
+    [(1, [2] * 32, -1), (1e30, [1, 1e-30, 1e-30, 1e30, 1], 0), (np.inf, [1e-30] * 5, 0)],
+    ids=["cancelling", "underflowing", "infinite"],
+)
+def test_finite_results_are_right_too(start, slopes, offset):
+    cell = jaxrnn.as_cell(lambda _, h, x: (x * h + offset,) * 2, (), lambda _: jnp.float32([start]))
+    xs = np.float32(slopes)[:, None]
+    expected = [*itertools.accumulate(xs, lambda h, x: x * h + offset, initial=np.float32([start]))][1:]
+    np.testing.assert_allclose(jaxrnn.scan(cell, xs, backend="parallel")[1], expected, rtol=1e-6)
+
+
+def test_one_copy_that_needs_the_loop_gets_it_under_vmap():
+    xs = np.float32([0] * 139 + [1])[:, None]
+    run = jax.jit(jax.vmap(lambda weight: jaxrnn.scan(decay(0).replace(params=weight), xs, backend="parallel")[0]))
+    assert_close(run(np.float32([0.5, 4])), [[1], [1]])
+    assert "stablehlo.case" in run.lower(np.float32([0.5, 4])).as_text(), "only one branch runs"
+
+
+@pytest.mark.parametrize("kind", [jaxrnn.MinGRU, jaxrnn.LRU])
+def test_tame_cells_never_take_the_loop(kind, monkeypatch):
+    steps = unrolled.run
+    monkeypatch.setattr(unrolled, "run", lambda *given: jax.tree.map(lambda a: a * np.nan, steps(*given)))
+    xs = normal(2, 9, 3)
+    xs[1, 6:] = np.nan
+    assert_close(*both_ways(drawn(kind.init, 3, 3), xs, lengths=np.int32([9, 6])))
 
 
 def test_a_slope_of_zero_has_a_gradient():
