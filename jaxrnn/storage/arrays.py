@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -30,6 +32,16 @@ NATIVE_TYPES = {
 BYTE_TYPES = ("complex128", "float8_e4m3fn", "float8_e5m2", "int4", "uint4")
 KEY_TYPES = ("threefry2x32", "rbg", "unsafe_rbg")
 WEAK_TYPES = {"i": int, "f": float, "c": complex}
+
+
+def checksum(text: str, names: Iterable[str], read: Callable[[str], np.ndarray]) -> str:
+    """The CRC-32 of `text`, and then of each named array's name, type, shape and bytes."""
+    total = zlib.crc32(text.encode())
+    for name in sorted(names):
+        array = read(name)
+        total = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), total)
+        total = zlib.crc32(array.ravel().view(np.uint8).data, total)
+    return f"{total:08x}"
 
 
 def to_tensor(array: Any) -> tuple[np.ndarray, dict[str, Any]]:

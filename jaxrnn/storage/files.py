@@ -7,11 +7,13 @@ import os
 import secrets
 import shutil
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.numpy
 
 from jaxrnn.cell import PyTree
+from jaxrnn.storage import arrays, parts
 from jaxrnn.storage.reading import NO_TEMPLATE, Reader
 from jaxrnn.storage.writing import Writer
 
@@ -32,9 +34,12 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     Linear(weight=f32[2,2]): 4 parameters
     """
     target = Path(os.path.realpath(_checked_path("save(path, tree)", path)))  # a link keeps pointing at the file
+    if parts.is_function(tree) and not parts.take_apart(tree) and not parts.function_name(tree):
+        raise TypeError(f"Cannot save {parts.own_name(tree)}: it is a class or a function, which holds no weights.")
     writer = Writer()
     structure = json.dumps(writer.describe(tree), allow_nan=False, separators=(",", ":"))
     metadata = {"format": "jaxrnn", "version": str(VERSION), "structure": structure}
+    metadata["checksum"] = arrays.checksum(structure, writer.tensors, writer.tensors.__getitem__)
     too_long = len(structure) > MAX_HEADER_BYTES  # checked first, since safetensors has a limit of its own
     if too_long or _header_size(data := safetensors.numpy.save(writer.tensors, metadata)) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -59,7 +64,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
         if _header_size(start) > MAX_HEADER_BYTES:
             raise ValueError(f"it declares a header of {_header_size(start)} bytes; the limit is {MAX_HEADER_BYTES}.")
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
-            return Reader(file).read(_structure(file.metadata() or {}), NO_TEMPLATE if like is None else like)
+            return Reader(file).read(_structure(file), NO_TEMPLATE if like is None else like)
     except safetensors.SafetensorError as error:
         raise ValueError(f"Cannot load {path}: it is truncated or damaged ({error}).") from None
     except ValueError as error:
@@ -76,7 +81,8 @@ def _header_size(data: bytes) -> int:
     return int.from_bytes(data[:8], "little")
 
 
-def _structure(metadata: dict[str, str]) -> object:
+def _structure(file: Any) -> object:
+    metadata = file.metadata() or {}
     if metadata.get("format") != "jaxrnn":
         raise ValueError(
             "it is a safetensors file that jaxrnn.save did not write. For torch weights, use "
@@ -87,8 +93,13 @@ def _structure(metadata: dict[str, str]) -> object:
         raise ValueError(f"it is damaged: its format version is {version!r}.")
     if int(version) > VERSION:
         raise ValueError(f"its format version {version} is newer than this release's, {VERSION}. Upgrade jaxrnn.")
+    text, names = metadata.get("structure", ""), file.keys()
+    # The reader has a better message for a type that only a newer release knows.
+    is_readable = all(file.get_slice(name).get_dtype() in arrays.NATIVE_TYPES.values() for name in names)
+    if "checksum" in metadata and is_readable and metadata["checksum"] != arrays.checksum(text, names, file.get_tensor):
+        raise ValueError("it is damaged, or was edited: its contents do not match its checksum.")
     try:
-        return json.loads(metadata.get("structure", ""))
+        return json.loads(text)
     except RecursionError:
         raise ValueError("its structure is nested too deeply.") from None
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import pathlib
 from typing import Any
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxrnn.training.padding import PyTree
+from jaxrnn.cell import PyTree
+from jaxrnn.storage.arrays import checksum
 
 
 class Checkpoints:
@@ -34,6 +36,7 @@ class Checkpoints:
             if leaf.size  # Orbax refuses empty arrays
         }
         notes = {"layouts": {name: _layout(tree) for name, tree in trees.items()}, "notes": notes}
+        notes["checksum"] = _checksum(notes, arrays)
         items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), notes=ocp.args.JsonSave(notes))
         self._manager.save(step, args=items)
 
@@ -46,6 +49,8 @@ class Checkpoints:
             items = ocp.args.Composite(arrays=ocp.args.StandardRestore(), notes=ocp.args.JsonRestore())
             found: Any = self._manager.restore(step, args=items)
             self._arrays, self._layouts = dict(found.arrays), found.notes["layouts"]
+            if "checksum" in found.notes and found.notes.pop("checksum") != _checksum(found.notes, self._arrays):
+                raise ValueError("its contents do not match its checksum.")
             return found.notes["notes"]
         except (OSError, ValueError, KeyError) as error:
             raise ValueError(f"Step {step} in {self.directory} is damaged, or fit did not write it: {error}") from error
@@ -74,6 +79,10 @@ class Checkpoints:
 
     def close(self) -> None:
         self._manager.close()
+
+
+def _checksum(notes: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+    return checksum(json.dumps(notes, sort_keys=True), arrays, lambda name: np.asarray(arrays[name]))
 
 
 def _is_key(leaf: Any) -> bool:
