@@ -10,6 +10,7 @@ import pkgutil
 import re
 import sys
 import textwrap
+import traceback
 import types
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def skip_if_optional(error):
+    if any(Path(frame.filename).match("flax/nnx/*") for frame in traceback.extract_tb(error.__traceback__)):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # it does not import under some releases of JAX
     while error is not None:
         if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in OPTIONAL:
             pytest.skip(f"needs {error.name}")
