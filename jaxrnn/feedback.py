@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +12,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxrnn
-from jaxrnn import Cell
-
-PyTree = Any
+from jaxrnn import masks
+from jaxrnn.cell import Cell, PyTree
+from jaxrnn.checks import as_key, check_count
+from jaxrnn.core import arguments
+from jaxrnn.signatures import check_signature
 
 
 class Turn(NamedTuple):
@@ -53,10 +54,13 @@ def rollout(
     >>> jaxrnn.rollout(double, jnp.array([[5.0], [1.0]]), 3)[1].ravel().tolist()
     [2.0, 4.0, 8.0]
     """
-    check_count("steps", steps, 0)
+    steps = check_count("steps", steps, 0)
     if known is not None and feed is None:
         raise ValueError("known needs feed(y, known_t), to say how an output and what is known make the next input.")
-    lengths = checked_lengths(model, xs, lengths, "Each row needs an input to start from.")
+    if feed is not None:
+        check_signature("feed", feed, *(["y"] if known is None else ["y", "known_t"]))
+    key = None if key is None else as_key(key)
+    lengths = checked_lengths(model, xs, lengths, state, context, "Each row needs an input to start from.")
     return _rollout(model, xs, lengths, state, context, known, key, steps, feed)
 
 
@@ -72,7 +76,7 @@ def _rollout(
     steps: int,
     feed: Callable[..., PyTree] | None,
 ) -> tuple[PyTree, PyTree]:
-    axis = lengths.ndim
+    axis, xs = lengths.ndim, jax.tree.map(_with_room, xs)
     for leaf in jax.tree.leaves(known):
         if leaf.shape[: axis + 1] != (*lengths.shape, steps):
             raise ValueError(f"known must lead with [*batch, steps], {(*lengths.shape, steps)}, but is {leaf.shape}.")
@@ -97,36 +101,30 @@ def _rollout(
     return turn.state, jax.tree.map(lambda y: jnp.moveaxis(y, 0, axis), ys)
 
 
+def _with_room(x: jax.Array) -> jax.Array:
+    """Narrow integers as int32, so that an id that is fed back does not wrap round."""
+    return x.astype(jnp.int32) if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4 else x
+
+
 def _as_fed(new: jax.Array, old: jax.Array) -> jax.Array:
-    if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
+    is_rounded = jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact)
+    if is_rounded or (old.dtype == bool and new.dtype != bool):
         raise TypeError(f"rollout would round {new.dtype} outputs to fit xs, which is {old.dtype}. Pass xs as floats.")
     return new.astype(old.dtype)
 
 
-def check_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be a Python integer of {least} or more, but is {value!r}.")
-
-
-def checked_lengths(model: Cell, xs: PyTree, lengths: ArrayLike | None, if_empty: str | None) -> jax.Array:
-    """Each row's length, after the checks that need values. `if_empty` is the fix for an empty row, if it is wrong."""
-    if not isinstance(model, Cell) or model.input_rank is None:
-        jaxrnn.scan(model, xs)  # raises, and says why
-    first, rank = jax.tree.leaves(xs)[0], jax.tree.leaves(model.input_rank)[0]
-    if np.ndim(first) <= rank:
-        raise ValueError(f"The input must be an array [*batch, time, *features], but has shape {np.shape(first)}.")
-    *batch, time = first.shape[: first.ndim - rank]
-    rows: Any = np.full(batch, time) if lengths is None else lengths
-    if np.shape(rows) != tuple(batch):
-        raise ValueError(f"lengths must have the batch axes {tuple(batch)}, but has shape {np.shape(rows)}.")
-    if not isinstance(rows, jax.core.Tracer):
-        rows = np.asarray(rows)
-        if ((rows < 0) | (rows > time)).any():
-            raise ValueError(f"lengths must be in 0..{time}, but run from {rows.min()} to {rows.max()}.")
-        if if_empty and not rows.all():
-            raise ValueError(f"A row has length 0. {if_empty}")
-        model.check_inputs(xs, lambda: (np.arange(time) < rows[..., None])[..., *[None] * rank])
-    return jnp.asarray(rows)
+def checked_lengths(
+    model: Cell, xs: PyTree, lengths: ArrayLike | None, state: PyTree, context: PyTree, if_empty: str | None
+) -> jax.Array:
+    """Each row's length, after the checks of `scan`. `if_empty` is the fix for an empty row, if that is wrong."""
+    given = arguments.Given(xs, state, lengths, context=context)
+    arguments.check_kinds(model, given)
+    given, layout = arguments.check_values(model, given, True, False), arguments.find_layout(model, xs, True, False)
+    arguments.check_shapes(layout, given)
+    rows = np.full(layout.batch, layout.steps) if lengths is None else given.lengths
+    if if_empty and not isinstance(rows, jax.core.Tracer) and not np.asarray(rows).all():
+        raise ValueError(f"A row has length 0. {if_empty}")
+    return masks.as_lengths(rows)
 
 
 def read_prompt(

@@ -24,9 +24,24 @@ def check_range(name: str, values: Any, stop: int, fix: str, real: Callable[[], 
         return
     values = np.asarray(values)
     if values.dtype.kind in "iu" and values.size and (values.min() < 0 or values.max() >= stop):
-        for index in np.argwhere(((values < 0) | (values >= stop)) & real())[:1].tolist():
-            place = f" at {index}" if index else ""
-            raise ValueError(f"{name} must be in 0..{stop - 1}, but got {values[*index]}{place}. {fix}")
+        refuse_any(f"{name} must be in 0..{stop - 1}", values, (values < 0) | (values >= stop), real(), fix)
+
+
+def check_fits(name: str, values: Any, real: Callable[[], Any] = lambda: True) -> None:
+    """Raises if NumPy integers that `real()` marks would wrap round in the narrower type that JAX gives them."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        if (wrapped := values.astype(dtype) != values).any():
+            fix = "Convert it to floats, shift or scale it, or turn on jax_enable_x64."
+            refuse_any(f"{name} must fit {dtype}", values, wrapped, real(), fix)
+
+
+def refuse_any(expected: str, values: np.ndarray, wrong: np.ndarray, real: Any, fix: str) -> None:
+    """Raises for the first of `values` that is `wrong` and that `real`, which covers the leading axes, marks."""
+    real = np.expand_dims(real, tuple(range(np.ndim(real), wrong.ndim)))
+    for index in np.argwhere(wrong & real)[:1].tolist():
+        place = f" at {index}" if index else ""
+        raise ValueError(f"{expected}, but got {values[*index]}{place}. {fix}")
 
 
 def in_range(values: jax.Array, stop: Any) -> jax.Array:

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxrnn.checks import check_number, shown
+
 __all__ = ["chrono", "identity"]
 
 # For each gate of a cell: 1 if opening it keeps the state, -1 if that overwrites the state, 0 if neither.
@@ -62,9 +64,7 @@ def chrono(steps: float, *, gates: Sequence[int] | None = None) -> Chrono:
     >>> bool((i == -f).all()), bool(f.max() < jnp.log(1000))
     (True, True)
     """
-    if not isinstance(steps, numbers.Real):
-        raise TypeError(f"chrono's steps must be a number, but is {steps!r}. Write bias_init=chrono(1000).")
-    if not 2 <= float(steps) < math.inf:
+    if not 2 <= check_number("chrono's steps", steps) < math.inf:
         raise ValueError(f"chrono's steps is the longest delay to remember and must be at least 2, but is {steps}.")
     if gates is not None and not (isinstance(gates, Sequence) and gates and set(gates) <= {-1, 0, 1}):
         raise ValueError(f"chrono's gates must list -1, 0 or 1 for each gate, but is {gates!r}.")
@@ -82,7 +82,7 @@ def identity(scale: float = 1.0) -> Callable[..., jax.Array]:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     if not isinstance(scale, numbers.Real):
-        raise TypeError(f"identity's scale must be a number, but is {scale!r}. Write state_init=identity().")
+        raise TypeError(f"identity's scale must be a number, but is {shown(scale)}. Write state_init=identity().")
 
     def initializer(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
         if len(shape) not in (1, 2):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrnn import indices, masks, weights
+from jaxrnn.checks import as_array
 
 Reduction = Literal["mean", "sum", "none"]
+SUM_TOLERANCE = 0.05  # of probabilities, which may have been rounded or kept in half precision
 
 
 def cross_entropy(
@@ -27,7 +29,7 @@ def cross_entropy(
     """-sum(p * log softmax(logits)) for each step, in nats.
 
     `logits` is [..., classes]. `targets` is integer labels [...] or probabilities [..., classes]. A label
-    out of range is an error, or makes the loss NaN when it is traced.
+    out of range, or probabilities that do not add up to 1, are an error, or make the loss NaN when traced.
 
     `label_smoothing` moves that share of p evenly to all classes (Szegedy et al., 2016). `class_weights`
     [classes] multiplies each class's term. The mean still divides by the number of real steps, where
@@ -37,9 +39,12 @@ def cross_entropy(
     >>> round(float(jaxrnn.cross_entropy(logits, jnp.array([[0, 1, -1]]), mask=jnp.array([[1, 1, 0]]))), 4)
     0.6931
     """
-    scores = jnp.asarray(logits)
-    if scores.ndim == 0:
-        raise ValueError("logits must have a last axis of classes, but is a scalar.")
+    scores, targets = jnp.asarray(as_array("logits", logits)), as_array("targets", targets)
+    if scores.ndim == 0 or scores.shape[-1] in (0, 1):
+        raise ValueError(
+            f"logits must have a last axis of two or more classes, but has shape {scores.shape}, for which the loss is "
+            f"always 0, and targets has shape {targets.shape}. For yes or no, give the model two outputs."
+        )
     steps, classes = scores.shape[:-1], scores.shape[-1]
     goals = jnp.asarray(targets)
     labelled = jnp.issubdtype(goals.dtype, jnp.integer)
@@ -49,12 +54,11 @@ def cross_entropy(
             f"probabilities of shape {scores.shape}, but are {goals.dtype} of shape {goals.shape}."
         )
     real = _real_entries(mask, steps)
-    if labelled and indices.is_concrete(mask):
-        marked = True if mask is None else np.asarray(mask, bool)[(..., *[None] * (len(steps) - np.ndim(mask)))]
-        indices.check_range("targets", targets, classes, "Leave padding out with mask.", lambda: marked)
+    if indices.is_concrete((targets, mask)):
+        _check_targets(np.asarray(targets), classes, labelled, True if mask is None else np.asarray(mask, bool))
 
     dtype = weights.widened(scores, () if labelled else goals)
-    scores, goals = _without_masked(real, scores.astype(dtype)), _without_masked(real, goals)
+    scores, goals = _read(real, scores, dtype), _without_masked(real, goals)
     log_probabilities = jax.nn.log_softmax(scores)
     shares = goals
     if labelled:
@@ -63,7 +67,23 @@ def cross_entropy(
     shares = _reshared(shares.astype(dtype), class_weights, label_smoothing)
     impossible = (shares == 0) & jnp.isneginf(log_probabilities)
     losses = -(shares * jnp.where(impossible, 0, log_probabilities)).sum(-1)
-    return _reduce(masks.spoil(indices.in_range(goals, classes), losses) if labelled else losses, real, reduction)
+    valid = indices.in_range(goals, classes) if labelled else ~_is_improper(goals.astype(dtype))
+    valid = valid if real is None else masks.select(real, valid, True)
+    return _reduce(masks.spoil(valid, losses), mask, reduction)
+
+
+def _check_targets(targets: np.ndarray, classes: int, labelled: bool, real: Any) -> None:
+    if labelled:
+        indices.check_range("targets", targets, classes, "Leave padding out with mask.", lambda: real)
+        return
+    expected = "targets with the shape of logits must be probabilities, which are 0 or more and add up to 1"
+    fix = "The order is (logits, targets), labels are integers, and padding is left out with mask."
+    with np.errstate(invalid="ignore", over="ignore"), np.printoptions(precision=3, threshold=6, linewidth=120):
+        indices.refuse_any(expected, targets, _is_improper(targets.astype(float)), real, fix)
+
+
+def _is_improper(shares: Any) -> Any:
+    return (shares < -SUM_TOLERANCE).any(-1) | (abs(shares.sum(-1) - 1) > SUM_TOLERANCE)
 
 
 def _reshared(shares: jax.Array, class_weights: ArrayLike | None, smoothing: float) -> jax.Array:
@@ -76,7 +96,7 @@ def _reshared(shares: jax.Array, class_weights: ArrayLike | None, smoothing: flo
         shares = (1 - share) * shares + share / classes
     if class_weights is None:
         return shares
-    factors = jnp.asarray(class_weights, shares.dtype)
+    factors = jnp.asarray(as_array("class_weights", class_weights), shares.dtype)
     if factors.shape != (classes,):
         raise ValueError(f"class_weights must have one entry a class, {(classes,)}, but has shape {factors.shape}.")
     if indices.is_concrete(class_weights) and not all(0 <= w < math.inf for w in np.asarray(class_weights)):
@@ -92,8 +112,8 @@ def l1_loss(
     >>> float(jaxrnn.l1_loss(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0])))
     2.0
     """
-    errors, real = _errors(predictions, targets, mask)
-    return _reduce(errors * jnp.sign(errors), real, reduction)
+    errors = _errors(predictions, targets, mask)
+    return _reduce(errors * jnp.sign(errors), mask, reduction)
 
 
 def l2_loss(
@@ -104,22 +124,29 @@ def l2_loss(
     >>> float(jaxrnn.l2_loss(jnp.array([1.0, 5.0]), jnp.array([2.0, 2.0])))
     5.0
     """
-    errors, real = _errors(predictions, targets, mask)
-    return _reduce(jnp.square(errors), real, reduction)
+    errors = _errors(predictions, targets, mask)
+    return _reduce(jnp.square(errors), mask, reduction)
 
 
-def _errors(predictions: ArrayLike, targets: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
-    predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
-    if predictions.shape != targets.shape:
+def _errors(predictions: ArrayLike, targets: ArrayLike, mask: ArrayLike | None) -> jax.Array:
+    predicted, wanted = as_array("predictions", predictions), as_array("targets", targets)
+    if predicted.shape != wanted.shape:
         raise ValueError(
-            f"predictions and targets must have the same shape, but have {predictions.shape} and {targets.shape}. "
+            f"predictions and targets must have the same shape, but have {predicted.shape} and {wanted.shape}. "
             "They are never broadcast: add or drop the axis of size 1 yourself."
         )
-    dtype = weights.widened(predictions, targets)
+    dtype = weights.widened(predicted, wanted)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"predictions and targets must be real, but are {dtype}. Stack the real and imaginary parts.")
-    real = _real_entries(mask, predictions.shape)
-    return _without_masked(real, predictions.astype(dtype) - targets.astype(dtype)), real
+    real = _real_entries(mask, predicted.shape)
+    return _read(real, predicted, dtype) - _read(real, wanted, dtype)
+
+
+def _read(real: jax.Array | None, values: Any, dtype: jnp.dtype) -> jax.Array:
+    """The real entries of `values` as `dtype`. The others go first, so that `jax.debug_nans` never sees them."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        values = values.astype(dtype)  # before JAX narrows them to 32 bits
+    return jnp.asarray(_without_masked(real, values), dtype)
 
 
 def _real_entries(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
@@ -138,9 +165,12 @@ def _without_masked(real: jax.Array | None, values: jax.Array) -> jax.Array:
     return values if real is None else masks.select(real, values, None)
 
 
-def _reduce(losses: jax.Array, real: jax.Array | None, reduction: Reduction) -> jax.Array:
+def _reduce(losses: jax.Array, mask: ArrayLike | None, reduction: Reduction) -> jax.Array:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", but is {reduction!r}.')
+    real = _real_entries(mask, losses.shape)
+    if mask is not None and (sound := masks.are_flags(mask)) is not None:
+        losses = masks.spoil(sound, losses)
     losses = _without_masked(real, losses)
     if reduction == "none":
         return losses

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrnn import indices
+from jaxrnn.checks import as_array, check_size, check_switch
 
 
 def length_mask(lengths: ArrayLike, steps: int, *, time_major: bool = False) -> jax.Array:
@@ -21,12 +22,13 @@ def length_mask(lengths: ArrayLike, steps: int, *, time_major: bool = False) -> 
     >>> jaxrnn.length_mask(jnp.array([1, 2]), 3).tolist()
     [[True, False, False], [True, True, False]]
     """
+    steps = check_size("length_mask(lengths, steps): steps, the size of the time axis,", steps)
+    lengths = as_array("lengths", lengths)
     check_lengths(lengths, steps)
     lengths = as_lengths(lengths)[..., None]
-    mask = (jax.lax.broadcasted_iota(lengths.dtype, (*lengths.shape[:-1], steps), lengths.ndim - 1) < lengths) | (
-        lengths < 0
-    )
-    return jnp.moveaxis(mask, -1, 0) if time_major else mask
+    times = jax.lax.broadcasted_iota(lengths.dtype, (*lengths.shape[:-1], steps), lengths.ndim - 1)
+    mask = (times < lengths) | (lengths < 0)
+    return jnp.moveaxis(mask, -1, 0) if check_switch("time_major", time_major) else mask
 
 
 def resets_from_dones(
@@ -71,8 +73,15 @@ def check_flags(name: str, flags: Any) -> None:
 
 
 def as_flags(name: str, flags: Any) -> jax.Array:
+    flags = as_array(name, flags)
     check_flags(name, flags)
     return jnp.asarray(flags).astype(bool)
+
+
+def are_flags(flags: Any) -> jax.Array | None:
+    """Where `flags` is 0 or 1, which is `check_flags` for traced values. None if its type can hold nothing else."""
+    flags = jnp.asarray(flags)
+    return None if flags.dtype == bool else (flags == 0) | (flags == 1)
 
 
 def select(mask: jax.Array, chosen: jax.Array, other: Any) -> jax.Array:
@@ -85,5 +94,6 @@ def spoil(valid: jax.Array, values: jax.Array) -> jax.Array:
     """NaN, in values and in gradients, wherever `valid`, which covers the leading axes, is not set."""
     if not jnp.issubdtype(values.dtype, jnp.inexact):
         return values
-    factor = jnp.where(valid, jnp.ones((), values.dtype), jnp.nan)
+    # A NaN written as a constant would stop `jax.debug_nans` under `jax.disable_jit`, even on valid data.
+    factor = jnp.sqrt(jnp.where(valid, np.float32(1), np.float32(-1))).astype(values.dtype)
     return values * jnp.expand_dims(factor, range(valid.ndim, values.ndim))

@@ -32,7 +32,7 @@ def render(layer: Cell) -> str:
 
 def _lines(layer: Cell, unit: str = "parameter") -> list[str]:
     if isinstance(layer, Frozen):
-        return _labelled("Frozen", _lines(_held(layer), "frozen value")) if _is_layer(layer) else [_brief(layer)]
+        return _labelled("Frozen", _lines(layer.on_host, "frozen value")) if _is_layer(layer) else [_brief(layer)]
     shown, below = [], []
     for field in dataclasses.fields(layer):
         value = getattr(layer, field.name, None)
@@ -45,16 +45,11 @@ def _lines(layer: Cell, unit: str = "parameter") -> list[str]:
             below += _numbered("" if name == "layers" else name, [_lines(item, unit) for item in value])
         else:
             shown.append(f"{name}={_brief(value)}")
-    head = _function_name(layer) or type(layer).__name__ + (f"({', '.join(shown)})" if shown else "")
+    head = type(layer).__name__ + (f"({', '.join(shown)})" if shown else "")
+    if (function := functions.wrapped_function(layer)) is not None:
+        head = functions.name_of(function)
     count = _count(layer)
     return [f"{head}: {count:,} {unit}{'s' * (count > 1)}" if count else head, *(f"  {line}" for line in below)]
-
-
-def _function_name(layer: Cell) -> str | None:
-    """What a stack was given, if `layer` stands for a plain function or a callable pytree."""
-    if isinstance(layer, functions.FunctionLayer) and layer.apply is functions._apply_callable:
-        return functions._name(functions._show_constants(layer.params))
-    return None
 
 
 def _numbered(name: str, layers: list[list[str]]) -> Iterator[str]:
@@ -74,12 +69,8 @@ def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
     return value is field.default or (type(value) in (int, float, str) and value == field.default)
 
 
-def _held(frozen: Frozen) -> Any:
-    return frozen._contents.tree()  # `value` would copy the arrays to a device
-
-
 def _is_layer(value: Any) -> bool:
-    return _is_layer(_held(value)) if isinstance(value, Frozen) else isinstance(value, Cell)
+    return _is_layer(value.on_host) if isinstance(value, Frozen) else isinstance(value, Cell)
 
 
 def _is_array(value: Any) -> bool:
@@ -93,7 +84,7 @@ def _count(tree: Any) -> int:
 
 def _brief(value: Any) -> str:
     if isinstance(value, Frozen):
-        return f"Frozen({_brief(_held(value))})"
+        return f"Frozen({_brief(value.on_host)})"
     if jax.tree_util.all_leaves([value]) and _is_array(value):
         dtype = re.sub(r"^(bf|f|u|i|c)[a-z]+(?=\d)", r"\1", str(value.dtype))
         return f"{dtype}[{','.join(map(str, value.shape))}]"

@@ -1,10 +1,9 @@
-"""What the built-in layers share: drawing weights, checking an input against them, and their types."""
+"""What the built-in layers share: drawing weights, checking their shapes and an input against them, and their types."""
 
 from __future__ import annotations
 
-import math
-import numbers
-import operator
+import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -12,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxrnn.checks import as_key, check_count, check_switch, shown
 from jaxrnn.initializers import Chrono
 from jaxrnn.layers.frozen import thawed
+from jaxrnn.signatures import check_signature
 
 Initializer = Callable[..., jax.Array]
 
@@ -39,45 +40,32 @@ def settled(layer: str, options: Options, **defaults: Initializer | None) -> Opt
     """`options`, completed from `defaults` and then `DEFAULTS`. A default of None says that there is no such option."""
     known = {name: value for name, value in (DEFAULTS | defaults).items() if value is not None}
     for unknown in sorted(options.keys() - known.keys()):
-        raise TypeError(f"{layer}.init has no option {unknown!r}; besides its own, it takes {', '.join(known)}.")
+        raise TypeError(
+            f"{layer}.init has no option {unknown!r}; besides its own, it takes {', '.join(known)}. "
+            "For several layers, two directions or dropout between layers, use Stack.init."
+        )
     return known | options  # type: ignore[return-value]
 
 
 def check_sizes(layer: str, **sizes: Any) -> None:
     for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"{layer}.init: {name} must be an integer, but is {size!r}.")
-        if operator.index(size) < 1:
-            raise ValueError(f"{layer}.init: {name} must be at least 1, but is {size}.")
+        check_count(f"{layer}.init: {name}", size, 1)
 
 
-def check_positive(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a Python number, but is {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, but is {value}.")
+def split(key: jax.Array, count: int = 2) -> jax.Array:
+    return jax.random.split(as_key(key), count)
 
 
 def draw(initializer: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """Draws in float32 or wider, since an orthogonal matrix cannot be made in half precision."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"dtype must be a floating-point type, but is {jnp.dtype(dtype)}.")
-    return initializer(key, shape, widened(dtype)).astype(dtype)
-
-
-def draw_gates(
-    layer: str,
-    key: jax.Array,
-    gates: int,
-    input_size: int,
-    hidden_size: int,
-    initializers: tuple[Initializer, Initializer, Initializer | None],
-    dtype: DTypeLike,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Input weight (in, gates * H), state weight (H, gates * H) and bias (gates * H,)."""
-    input_init, state_init, bias_init = initializers
-    options = Options(dtype=dtype, input_init=input_init, state_init=state_init, use_bias=bias_init is not None)
-    return draw_cell(layer, key, gates, input_size, hidden_size, options | Options(bias_init=bias_init or ZEROS))
+    name = "An initialiser, such as jax.nn.initializers.normal() with its parentheses,"
+    check_signature(name, initializer, "key", "shape", "dtype")
+    values = initializer(as_key(key), shape, widened(dtype))
+    if getattr(values, "shape", None) != shape:
+        raise TypeError(f"{name} must return an array of the shape asked for, {shape}, but this is {shown(values)}.")
+    return values.astype(dtype)
 
 
 def draw_cell(
@@ -95,7 +83,7 @@ def draw_cell(
     that of one gate's, by default (H, H). The bias is drawn whole, so that its initialiser can tell the gates apart.
     """
     check_sizes(layer, input_size=input_size, hidden_size=hidden_size)
-    input_key, state_key, bias_key = jax.random.split(key, 3)
+    input_key, state_key, bias_key = split(key, 3)
     dtype, bias_init, state_weight, bias = options["dtype"], options["bias_init"], None, None
 
     def matrix(initializer: Initializer, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -106,20 +94,47 @@ def draw_cell(
         state_weight = matrix(options["state_init"], state_key, state_shape or (hidden_size, hidden_size))
     if isinstance(bias_init, Chrono):
         bias_init = bias_init.for_cell(layer)
-    if options["use_bias"]:
+    if check_switch("use_bias", options["use_bias"]):
         bias = draw(bias_init, bias_key, (gates * hidden_size,), dtype)
     return matrix(options["input_init"], input_key, (input_size, hidden_size)), state_weight, bias
 
 
+def shaped(axes: str, **field_options: Any) -> Any:
+    """Marks a weight with its axes, such as "in, 4H". A name stands for one size in all the weights of a layer."""
+    return dataclasses.field(metadata={"axes": axes}, **field_options)
+
+
+def check_shapes(layer: Any) -> None:
+    """Raises unless the `shaped` weights of `layer` fit each other. Some that do not would broadcast."""
+    wanted = {f.name: f.metadata["axes"] for f in dataclasses.fields(layer) if "axes" in f.metadata}
+    shapes = {name: getattr(w, "shape", ()) for name in wanted if (w := getattr(layer, name)) is not None}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        axes = re.findall(r"(\d*)(\w+)", wanted[name])
+        if len(shape) != len(axes) or any(
+            size != int(blocks or 1) * sizes.setdefault(axis, size // int(blocks or 1))
+            for size, (blocks, axis) in zip(shape, axes, strict=True)
+        ):
+            raise ValueError(
+                f"{type(layer).__name__} takes the arrays {', '.join(f'{n} ({wanted[n]})' for n in shapes)}, but their "
+                f"shapes are {', '.join(map(str, shapes.values()))}. Transpose torch's matrices, or use an importer."
+            )
+
+
 def check_input(layer: Any, x: Any, weight: jax.Array) -> None:
-    """Raises unless `x` is a vector that `weight` can multiply."""
+    """Raises unless the weights of `layer` fit each other, and `x` is a vector that `weight` can multiply."""
+    check_shapes(layer)
     name = type(layer).__name__
     if not hasattr(x, "shape"):
-        raise TypeError(f"{name} takes one array a step, but got {jax.tree.structure(x)}. Join or select its parts.")
+        raise TypeError(
+            f"{name} takes one array a step, but got {jax.tree.structure(x)}. "
+            "Join or select its parts; a list of sequences goes through jaxrnn.pad."
+        )
     if x.shape != weight.shape[:1]:
+        fix = "Features are the last axis of xs, and a layer's input_size is the size of the output before it."
         raise ValueError(
             f"{name} was built for inputs of shape {weight.shape[:1]}, but one step's input has shape {x.shape}. "
-            "Features are the last axis of xs, and a layer's input_size is the size of the output before it."
+            + ("A layer is called on one example: for a batch, use jaxrnn.step." if len(x.shape) > 1 else fix)
         )
 
 

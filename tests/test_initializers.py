@@ -40,7 +40,7 @@ def test_identity_fills_each_gate_and_a_diagonal():
     [
         (lambda: chrono(1), ValueError, "at least 2"),
         (lambda: chrono(float("nan")), ValueError, "at least 2"),
-        (lambda: chrono("long"), TypeError, "must be a number"),
+        (lambda: chrono("long"), TypeError, "must be a Python number"),
         (lambda: chrono(10, gates=(2, 0)), ValueError, "-1, 0 or 1"),
         (lambda: chrono(10, gates=(1, 0))(KEY, (5,)), ValueError, "2 gates of one size"),
         (lambda: jaxrnn.Elman.init(KEY, 1, 5, bias_init=chrono(10)), ValueError, "without gates"),

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn.analysis.tape import PyTree, Tape, record
+from jaxrnn.analysis.tape import Tape, record
+from jaxrnn.cell import PyTree
+from jaxrnn.signatures import check_signature
 
 Loss = Callable[[PyTree, PyTree], jax.Array]
 ARRAYS = {"state", "lengths", "mask", "resets", "context", "key"}  # among the options of scan
@@ -101,8 +103,8 @@ def memory_horizon(
 
 
 def _analysed(measure: Callable[[Tape], Any], layer: jaxrnn.Cell, xs: PyTree, loss: Loss | None, options: Any) -> Any:
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function loss(state, ys) of what scan returns, but is {type(loss).__name__}.")
+    if loss is not None:
+        check_signature("loss", loss, "state", "ys")
     jax.eval_shape(lambda: jaxrnn.scan(layer, xs, **options))  # for scan's own messages, on concrete values
     fixed = {name: value for name, value in options.items() if name not in ARRAYS}
     arrays = {name: value for name, value in options.items() if name in ARRAYS}

@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
+from jaxrnn.cell import PyTree
+from jaxrnn.checks import as_key
 
-PyTree = Any
 Path = tuple[str | int, ...]  # attributes and indices, from a model to a layer in it
 Loss = Callable[[PyTree, PyTree, jax.Array], jax.Array]  # of the final state, the outputs and `Tape.lag`
 
@@ -88,8 +89,8 @@ class Tape:
 def record(layer: jaxrnn.Cell, xs: PyTree, loss: Loss, options: dict[str, Any]) -> Tape:
     """Runs `jaxrnn.scan(layer, xs, **options)` and the gradient of `loss`. The arguments must have been checked."""
     options = {name: value for name, value in options.items() if value is not None}
-    if "key" in options and not jnp.issubdtype(options["key"].dtype, jax.dtypes.prng_key):
-        options["key"] = jax.random.wrap_key_data(options["key"])
+    if "key" in options:
+        options["key"] = as_key(options["key"])
     start, xs = options.pop("state", None), jax.tree.map(jnp.asarray, xs)
     first, rank = jax.tree.leaves(xs)[0], jax.tree.leaves(jax.tree.broadcast(layer.input_rank, xs))[0]
     leading = first.shape[: first.ndim - rank]

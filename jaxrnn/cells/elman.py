@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from jaxrnn import weights
+from jaxrnn import checks, weights
 from jaxrnn.cell import Cell, static
 
 
@@ -23,10 +23,13 @@ class Elman(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, H)
-    state_weight: jax.Array  # (H, H)
-    bias: jax.Array | None = None  # (H,)
+    input_weight: jax.Array = weights.shaped("in, H")
+    state_weight: jax.Array = weights.shaped("H, H")
+    bias: jax.Array | None = weights.shaped("H", default=None)
     activation: Callable[[jax.Array], jax.Array] = static(default=jnp.tanh)
+
+    def __post_init__(self) -> None:
+        checks.check_function("Elman's activation", self.activation, "jax.nn.relu")
 
     @classmethod
     def init(
@@ -36,21 +39,16 @@ class Elman(Cell):
         hidden_size: int,
         *,
         activation: Callable[[jax.Array], jax.Array] = jnp.tanh,
-        use_bias: bool = True,
-        dtype: DTypeLike = jnp.float32,
-        input_init: weights.Initializer = weights.GLOROT,
-        state_init: weights.Initializer = weights.ORTHOGONAL,
-        bias_init: weights.Initializer = weights.ZEROS,
+        **options: Unpack[weights.Options],
     ) -> Elman:
-        initializers = input_init, state_init, bias_init if use_bias else None
-        return cls(*weights.draw_gates(cls.__name__, key, 1, input_size, hidden_size, initializers, dtype), activation)
+        """Also takes `use_bias`, `dtype`, and the JAX initialisers `input_init`, `state_init` and `bias_init`."""
+        options = weights.settled(cls.__name__, options)
+        return cls(*weights.draw_cell(cls.__name__, key, 1, input_size, hidden_size, options), activation)
 
     def initial_state(self) -> jax.Array:
         return jnp.zeros(len(self.state_weight), weights.widened(self))
 
     def __call__(self, state: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weights.check_input(self, x, self.input_weight)
-        output_type = weights.promoted(self, x)
-        cell, h, x = weights.cast((self, state, x), weights.widened(self, state, x))
+        cell, h, x, output_type = weights.prepared(self, state, x)
         h = self.activation(weights.affine(x, cell.input_weight, cell.bias) + h @ cell.state_weight)
         return h, h.astype(output_type)

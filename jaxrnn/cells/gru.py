@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
-from jax.typing import DTypeLike
 
 from jaxrnn import weights
 from jaxrnn.cell import Cell, static
@@ -27,10 +28,10 @@ class GRU(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 3H)
-    state_weight: jax.Array  # (H, 3H)
-    bias: jax.Array | None = None  # (3H,)
-    candidate_bias: jax.Array | None = None  # (H,), only with `reset_after`
+    input_weight: jax.Array = weights.shaped("in, 3H")
+    state_weight: jax.Array = weights.shaped("H, 3H")
+    bias: jax.Array | None = weights.shaped("3H", default=None)
+    candidate_bias: jax.Array | None = weights.shaped("H", default=None)  # only with `reset_after`
     reset_after: bool = static(default=True)
 
     @classmethod
@@ -41,23 +42,19 @@ class GRU(Cell):
         hidden_size: int,
         *,
         reset_after: bool = True,
-        use_bias: bool = True,
-        dtype: DTypeLike = jnp.float32,
-        input_init: weights.Initializer = weights.GLOROT,
-        state_init: weights.Initializer = weights.ORTHOGONAL,
-        bias_init: weights.Initializer = weights.ZEROS,
+        **options: Unpack[weights.Options],
     ) -> GRU:
-        initializers = input_init, state_init, bias_init if use_bias else None
-        drawn = weights.draw_gates(cls.__name__, key, 3, input_size, hidden_size, initializers, dtype)
-        return cls(*drawn, jnp.zeros(hidden_size, dtype) if use_bias and reset_after else None, reset_after)
+        """Also takes the options of `LSTM.init`."""
+        options = weights.settled(cls.__name__, options)
+        drawn = weights.draw_cell(cls.__name__, key, 3, input_size, hidden_size, options)
+        candidate_bias = jnp.zeros(hidden_size, options["dtype"]) if options["use_bias"] and reset_after else None
+        return cls(*drawn, candidate_bias, reset_after)
 
     def initial_state(self) -> jax.Array:
         return jnp.zeros(len(self.state_weight), weights.widened(self))
 
     def __call__(self, state: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weights.check_input(self, x, self.input_weight)
-        output_type = weights.promoted(self, x)
-        cell, h, x = weights.cast((self, state, x), weights.widened(self, state, x))
+        cell, h, x, output_type = weights.prepared(self, state, x)
         x_r, x_z, x_n = jnp.split(weights.affine(x, cell.input_weight, cell.bias), 3)
         if self.reset_after:
             h_r, h_z, h_n = jnp.split(h @ cell.state_weight, 3)

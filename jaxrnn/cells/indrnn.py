@@ -8,7 +8,7 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import weights
+from jaxrnn import checks, weights
 from jaxrnn.cell import Cell, static
 
 UNIT_INTERVAL = jax.nn.initializers.uniform(1.0)
@@ -26,15 +26,16 @@ class IndRNN(Cell):
     ((8,), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, H)
-    state_weight: jax.Array  # (H,)
-    bias: jax.Array | None = None  # (H,)
+    input_weight: jax.Array = weights.shaped("in, H")
+    state_weight: jax.Array = weights.shaped("H")
+    bias: jax.Array | None = weights.shaped("H", default=None)
     activation: Callable[[jax.Array], jax.Array] = static(default=jax.nn.relu)
     limit: float | None = static(default=None)
 
     def __post_init__(self) -> None:
+        checks.check_function("IndRNN's activation", self.activation, "jax.nn.relu")
         if self.limit is not None:
-            weights.check_positive("IndRNN's limit", self.limit)
+            checks.check_positive("IndRNN's limit", self.limit)
 
     @classmethod
     def init(
@@ -47,7 +48,7 @@ class IndRNN(Cell):
         limit: float | None = 1.0,
         **options: Unpack[weights.Options],
     ) -> IndRNN:
-        """Also takes the options of `Elman.init`. By default w is uniform in [0, 1)."""
+        """Also takes the options of `LSTM.init`. By default w is uniform in [0, 1)."""
         options = weights.settled(cls.__name__, options, state_init=UNIT_INTERVAL)
         drawn = weights.draw_cell(cls.__name__, key, 1, input_size, hidden_size, options, (hidden_size,))
         return cls(*drawn, activation, limit)

@@ -7,7 +7,7 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import weights
+from jaxrnn import checks, weights
 from jaxrnn.cell import Cell, static
 from jaxrnn.cells.lstm import LSTMState, empty_state, open_forget_gate, remember, reveal
 from jaxrnn.layers.norm import EPSILON, normalised
@@ -32,17 +32,17 @@ class LayerNormLSTM(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 4H)
-    state_weight: jax.Array  # (H, 4H)
-    bias: jax.Array | None  # (4H,)
-    input_scale: jax.Array  # (4H,)
-    state_scale: jax.Array  # (4H,)
-    memory_scale: jax.Array  # (H,)
-    memory_bias: jax.Array | None  # (H,)
+    input_weight: jax.Array = weights.shaped("in, 4H")
+    state_weight: jax.Array = weights.shaped("H, 4H")
+    bias: jax.Array | None = weights.shaped("4H")
+    input_scale: jax.Array = weights.shaped("4H")
+    state_scale: jax.Array = weights.shaped("4H")
+    memory_scale: jax.Array = weights.shaped("H")
+    memory_bias: jax.Array | None = weights.shaped("H")
     epsilon: float = static(default=EPSILON)
 
     def __post_init__(self) -> None:
-        weights.check_positive("LayerNormLSTM's epsilon", self.epsilon)
+        checks.check_positive("LayerNormLSTM's epsilon", self.epsilon)
 
     @classmethod
     def init(
@@ -56,7 +56,7 @@ class LayerNormLSTM(Cell):
     ) -> LayerNormLSTM:
         """Also takes the options of `LSTM.init`."""
         options = weights.settled(cls.__name__, options, bias_init=open_forget_gate)
-        key, bias_key = jax.random.split(key)
+        key, bias_key = weights.split(key)
         drawn = weights.draw_cell(cls.__name__, key, 4, input_size, hidden_size, options)
         input_scale, state_scale, memory_scale = (jnp.ones(n * hidden_size, options["dtype"]) for n in (4, 4, 1))
         memory_bias = weights.draw(SMALL, bias_key, (hidden_size,), options["dtype"]) if options["use_bias"] else None

@@ -8,7 +8,7 @@ from typing import NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import weights
+from jaxrnn import checks, weights
 from jaxrnn.cell import Cell
 
 
@@ -36,13 +36,13 @@ class LRU(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 2H): Re B, then Im B
-    output_weight: jax.Array  # (2H, H): Re C, then Im C
-    skip_weight: jax.Array  # (in, H): D
-    bias: jax.Array | None  # (H,)
-    log_decay: jax.Array  # (H,)
-    log_phase: jax.Array  # (H,)
-    log_gain: jax.Array  # (H,)
+    input_weight: jax.Array = weights.shaped("in, 2H")  # Re B, then Im B
+    output_weight: jax.Array = weights.shaped("2H, H")  # Re C, then Im C
+    skip_weight: jax.Array = weights.shaped("in, H")  # D
+    bias: jax.Array | None = weights.shaped("H")
+    log_decay: jax.Array = weights.shaped("H")
+    log_phase: jax.Array = weights.shaped("H")
+    log_gain: jax.Array = weights.shaped("H")
 
     @classmethod
     def init(
@@ -62,14 +62,14 @@ class LRU(Cell):
         A unit remembers for about 1 / (1 - |lambda|) steps. The gain starts at sqrt(1 - |lambda|^2), which
         gives every unit the same variance on white noise.
         """
-        weights.check_positive("LRU's max_phase", max_phase)
+        checks.check_positive("LRU's max_phase", max_phase)
         if not (0 <= min_radius <= max_radius <= 1 and min_radius < 1 and max_radius > 0):
             raise ValueError(
                 "LRU needs 0 <= min_radius <= max_radius <= 1, with some radius strictly between 0 and 1, "
                 f"but they are {min_radius} and {max_radius}."
             )
         options, name = weights.settled(cls.__name__, options, state_init=None), cls.__name__
-        input_key, skip_key, output_key, ring_key = jax.random.split(key, 4)
+        input_key, skip_key, output_key, ring_key = weights.split(key, 4)
         input_weight, _, _ = weights.draw_cell(
             name, input_key, 2, input_size, hidden_size, options | {"use_bias": False}
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -55,25 +55,15 @@ class LSTM(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 4H)
-    state_weight: jax.Array  # (H, 4H)
-    bias: jax.Array | None = None  # (4H,)
+    input_weight: jax.Array = weights.shaped("in, 4H")
+    state_weight: jax.Array = weights.shaped("H, 4H")
+    bias: jax.Array | None = weights.shaped("4H", default=None)
 
     @classmethod
-    def init(
-        cls,
-        key: jax.Array,
-        input_size: int,
-        hidden_size: int,
-        *,
-        use_bias: bool = True,
-        dtype: DTypeLike = jnp.float32,
-        input_init: weights.Initializer = weights.GLOROT,
-        state_init: weights.Initializer = weights.ORTHOGONAL,
-        bias_init: weights.Initializer = open_forget_gate,
-    ) -> LSTM:
-        initializers = input_init, state_init, bias_init if use_bias else None
-        return cls(*weights.draw_gates(cls.__name__, key, 4, input_size, hidden_size, initializers, dtype))
+    def init(cls, key: jax.Array, input_size: int, hidden_size: int, **options: Unpack[weights.Options]) -> LSTM:
+        """Takes `use_bias`, `dtype`, and the JAX initialisers `input_init`, `state_init` and `bias_init`."""
+        options = weights.settled(cls.__name__, options, bias_init=open_forget_gate)
+        return cls(*weights.draw_cell(cls.__name__, key, 4, input_size, hidden_size, options))
 
     def initial_state(self) -> LSTMState:
         return empty_state(self, len(self.state_weight), len(self.state_weight))

@@ -26,8 +26,8 @@ class MinGRU(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 2H)
-    bias: jax.Array | None = None  # (2H,)
+    input_weight: jax.Array = weights.shaped("in, 2H")
+    bias: jax.Array | None = weights.shaped("2H", default=None)
 
     @classmethod
     def init(cls, key: jax.Array, input_size: int, hidden_size: int, **options: Unpack[weights.Options]) -> MinGRU:

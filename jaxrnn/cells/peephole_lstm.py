@@ -13,7 +13,7 @@ from jaxrnn.cells.lstm import LSTMState, empty_state, open_forget_gate, remember
 
 
 class PeepholeLSTM(Cell):
-    """The LSTM of Gers and Schmidhuber (2000), "Recurrent nets that time and count", as in Graves (2013).
+    """The LSTM of Gers and Schmidhuber (2000), "Recurrent nets that time and count".
 
         i, f, g, o = x U + h W + b
         c' = sigmoid(f + p_f c) c + sigmoid(i + p_i c) tanh(g)
@@ -27,10 +27,10 @@ class PeepholeLSTM(Cell):
     ((2, 8), (2, 5, 8))
     """
 
-    input_weight: jax.Array  # (in, 4H)
-    state_weight: jax.Array  # (H, 4H)
-    bias: jax.Array | None  # (4H,)
-    peephole_weight: jax.Array  # (3H,), for i, f, o
+    input_weight: jax.Array = weights.shaped("in, 4H")
+    state_weight: jax.Array = weights.shaped("H, 4H")
+    bias: jax.Array | None = weights.shaped("4H")
+    peephole_weight: jax.Array = weights.shaped("3H")  # for i, f, o
 
     @classmethod
     def init(

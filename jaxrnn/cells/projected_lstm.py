@@ -27,10 +27,10 @@ class ProjectedLSTM(Cell):
     ((2, 8), (2, 5, 4))
     """
 
-    input_weight: jax.Array  # (in, 4H)
-    state_weight: jax.Array  # (out, 4H)
-    bias: jax.Array | None  # (4H,)
-    projection_weight: jax.Array  # (H, out)
+    input_weight: jax.Array = weights.shaped("in, 4H")
+    state_weight: jax.Array = weights.shaped("out, 4H")
+    bias: jax.Array | None = weights.shaped("4H")
+    projection_weight: jax.Array = weights.shaped("H, out")
 
     @classmethod
     def init(
@@ -46,7 +46,7 @@ class ProjectedLSTM(Cell):
         """Also takes the options of `LSTM.init`."""
         weights.check_sizes(cls.__name__, output_size=output_size)
         options = weights.settled(cls.__name__, options, bias_init=open_forget_gate)
-        key, projection_key = jax.random.split(key)
+        key, projection_key = weights.split(key)
         drawn = weights.draw_cell(cls.__name__, key, 4, input_size, hidden_size, options, (output_size, hidden_size))
         return cls(*drawn, weights.draw(projection_init, projection_key, (hidden_size, output_size), options["dtype"]))
 

@@ -39,9 +39,9 @@ class SLSTM(Cell):
     ((2, 5, 8), True)
     """
 
-    input_weight: jax.Array  # (in, 4H)
-    state_weight: jax.Array  # (H, 4H)
-    bias: jax.Array | None = None  # (4H,)
+    input_weight: jax.Array = weights.shaped("in, 4H")
+    state_weight: jax.Array = weights.shaped("H, 4H")
+    bias: jax.Array | None = weights.shaped("4H", default=None)
     exponential_forget: bool = static(default=False)
 
     @classmethod

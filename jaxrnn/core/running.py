@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxrnn import masks
 from jaxrnn.backends import parallel
 from jaxrnn.cell import Cell, PyTree, check_layer
+from jaxrnn.checks import check_size, check_switch
 from jaxrnn.core import arguments, lowering, primitive, sharding, tracing
 from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
@@ -121,7 +122,8 @@ def initial_state(layer: Cell, batch_shape: int | Sequence[int] = ()) -> PyTree:
     (2, 8)
     """
     check_layer(layer, "layer")
-    return arguments.starting_state(layer, tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,))
+    sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
+    return arguments.starting_state(layer, tuple(check_size("Each size in batch_shape", size) for size in sizes))
 
 
 def checked_options(
@@ -131,7 +133,7 @@ def checked_options(
         raise ValueError(f"backend must be one of {', '.join(map(repr, get_args(Backend)))}, but is {backend!r}.")
     if not isinstance(checkpoint, int) or checkpoint < 0:
         raise ValueError(f"checkpoint must be True, False or the number of steps in a block, but is {checkpoint!r}.")
-    return Options(bool(reverse), bool(time_major), backend, checkpoint)
+    return Options(check_switch("reverse", reverse), check_switch("time_major", time_major), backend, checkpoint)
 
 
 def sort_options(name: str, xs: PyTree, options: dict[str, Any]) -> tuple[Given, Options]:
@@ -146,9 +148,11 @@ def sort_options(name: str, xs: PyTree, options: dict[str, Any]) -> tuple[Given,
 def _call(layer: Cell, given: Given, options: Options) -> Any:
     given = arguments.check_values(layer, given, options.timed, options.time_major)
     try:
+        if jax.debug_nans.value or jax.debug_infs.value:
+            given = arguments.with_zero_padding(layer, given, options.timed, options.time_major)
         return _compiled(layer, given, options)
     except TypeError:
-        check_layer(layer, "layer")  # jit refuses a leaf that is no array before the check inside it can
+        arguments.check_kinds(layer, given)  # jit refuses a leaf that is no array before the checks inside it can
         raise
 
 

@@ -126,6 +126,10 @@ def backwards(cell: jaxrnn.Cell) -> jaxrnn.Bidirectional:
     return jaxrnn.Bidirectional(jaxrnn.Stack((), input_rank=1), cell, merges.backward_only)
 
 
+def kind_of(source: Any) -> str:
+    return f"the class {source.__name__}, not an instance" if isinstance(source, type) else f"a {type(source).__name__}"
+
+
 def refuse(owner: str, option: str, value: Any, fix: str) -> ValueError:
-    shown = getattr(value, "__name__", None) or repr(value)
-    return ValueError(f"{owner}: {option}={shown:.80} cannot be represented. {fix}")
+    text = getattr(value, "__name__", None) or repr(value)
+    return ValueError(f"{owner}: {option}={text:.80} cannot be represented. {fix}")

@@ -16,6 +16,7 @@ from jaxrnn.interop import common
 
 MODULES = "flax.linen.recurrent", "flax.nnx.nn.recurrent"
 CELLS = {"SimpleCell": "Elman", "GRUCell": "GRU", "LSTMCell": "LSTM", "OptimizedLSTMCell": "LSTM"}
+LINEN_BIASES = ("i", "ir", "iz", "in", "hn", "hi", "hf", "hg", "ho")  # the dense layers of its cells that have one
 
 
 def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> jaxrnn.Cell:
@@ -53,7 +54,7 @@ def _class(module: Any) -> str:
     if name is None or name not in (*CELLS, "RNN", "Bidirectional"):
         raise TypeError(
             f"from_flax takes Flax's {', '.join(CELLS)}, RNN and Bidirectional, with their own __call__ intact, but "
-            f"got a {type(module).__name__}. Any other cell runs under jaxrnn.scan through jaxrnn.as_cell."
+            f"got {common.kind_of(module)}. Any other cell runs under jaxrnn.scan through jaxrnn.as_cell."
         )
     return name
 
@@ -110,8 +111,8 @@ def _cell(cell: Any) -> jaxrnn.Cell:
         raise common.refuse(owner, "activation_fn", cell.activation_fn, fix)
     weights = common.Weights(owner, _parameters(cell))
     size = cell.features if _is_linen(cell) else cell.hidden_features
-    input_weight, input_bias = _dense(weights, kind, "i", None, size)
-    state_weight, state_bias = _dense(weights, kind, "h", size, size)
+    input_weight, input_bias = _dense(weights, kind, "i", None, size, _is_linen(cell))
+    state_weight, state_bias = _dense(weights, kind, "h", size, size, _is_linen(cell))
     weights.finish(fix)
     if getattr(cell, "residual", False):
         state_weight = state_weight + np.eye(size, dtype=state_weight.dtype)  # h is added before the activation
@@ -135,7 +136,7 @@ def _named(params: Any) -> dict[str, Any]:
 
 
 def _dense(
-    weights: common.Weights, kind: str, side: str, rows: int | None, size: int
+    weights: common.Weights, kind: str, side: str, rows: int | None, size: int, is_linen: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The matrix and bias of all gates, for the input ("i") or for the state ("h"). A gate without a bias gets 0."""
     gates = common.GATES[kind]
@@ -145,7 +146,8 @@ def _dense(
         names = [side] if kind == "Elman" else [side + gate for gate in gates]
     rows = rows or weights.shape(f"{names[0]}/kernel", 2)[0]
     matrix = np.concatenate([weights.take(f"{name}/kernel", rows, size) for name in names], axis=1)
-    biases = [weights.take_optional(f"{name}/bias", size) for name in names]
+    biased = [name for name in names if (name in LINEN_BIASES if is_linen else f"{name}/bias" in weights)]
+    biases = [weights.take(f"{name}/bias", size) if name in biased else None for name in names]
     if all(bias is None for bias in biases):
         return matrix, None
     return matrix, np.concatenate([np.zeros(size, matrix.dtype) if bias is None else bias for bias in biases])

@@ -74,7 +74,7 @@ def _layer(layer: Any, left_behind: set[str], go_backwards: bool = False) -> jax
     if name not in CELLS:
         raise TypeError(
             f"from_keras takes Keras's {', '.join(SEQUENCE_LAYERS)}, Bidirectional and their cells, with their own "
-            f"call method intact, but got a {type(layer).__name__}. From a model, pass model.get_layer(name)."
+            f"call method intact, but got {common.kind_of(layer)}. From a model, pass model.get_layer(name)."
         )
     left_behind.update(
         f"{option}={rate}" for option in ("dropout", "recurrent_dropout") if (rate := getattr(layer, option))

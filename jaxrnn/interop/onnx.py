@@ -79,11 +79,9 @@ def _layer(model: Model, node: Any, scope: Scope, owner: str, ignore: Collection
         raise common.refuse(owner, "direction", direction, f"It must be one of {', '.join(DIRECTIONS)}.")
     count = DIRECTIONS[direction]
     activations = _activations(owner, node.op_type, options.pop("activations", None), count)
-    reset_after = kind == "GRU" and bool(options.pop("linear_before_reset", 0))
+    reset_after = kind == "GRU" and bool(_integer(owner, options, "linear_before_reset", 0))
     weights = common.Weights(owner, _weights(model, node, scope, owner, ignore))
-    size = options.pop("hidden_size", weights.shape("R", 3)[2])
-    if not isinstance(size, int):
-        raise common.refuse(owner, "hidden_size", size, "It must be an integer.")
+    size = _integer(owner, options, "hidden_size", weights.shape("R", 3)[2])
     for option, value in options.items():
         if option not in WITHOUT_EFFECT and (option, value) != ("input_forget", 0):
             raise common.refuse(owner, option, value, common.WRITE_A_CELL)
@@ -103,6 +101,12 @@ def _layer(model: Model, node: Any, scope: Scope, owner: str, ignore: Collection
     if direction == "bidirectional":
         return jaxrnn.Bidirectional(cells[0], cells[1])
     return common.backwards(cells[0]) if direction == "reverse" else cells[0]
+
+
+def _integer(owner: str, options: dict[str, Any], name: str, default: int) -> int:
+    if not isinstance(value := options.pop(name, default), int):
+        raise common.refuse(owner, name, value, "It must be an integer.")
+    return value
 
 
 def _activations(owner: str, operator: str, given: Any, count: int) -> list[Any]:

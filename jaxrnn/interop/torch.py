@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
+from jaxrnn.checks import shown
 from jaxrnn.interop import common
 
 MODULES = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell")
@@ -43,6 +44,7 @@ def from_torch(source: Any, prefix: str = "", *, nonlinearity: str | None = None
     >>> jaxrnn.from_torch(weights, "rnn.")
     GRU(input_weight=f32[3,12], state_weight=f32[4,12]): 84 parameters
     """
+    _check_prefix("from_torch", prefix)
     if nonlinearity is not None and nonlinearity not in NONLINEARITIES:
         raise ValueError(f"from_torch: nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}.")
     if isinstance(source, Mapping):
@@ -61,6 +63,7 @@ def to_torch(layer: jaxrnn.Cell, prefix: str = "", *, cell: bool = False) -> dic
 
     Dropout is left out, and a ReLU `Elman` needs a module with `nonlinearity="relu"`: a state dict holds neither.
     """
+    _check_prefix("to_torch", prefix)
     levels = _levels(layer)
     _check_uniform(levels)
     cells = list(itertools.chain(*levels))
@@ -75,10 +78,17 @@ def to_torch(layer: jaxrnn.Cell, prefix: str = "", *, cell: bool = False) -> dic
     }
 
 
-def _find_module(source: Any, prefix: str) -> Any:
-    if not hasattr(source, "named_modules"):
+def _check_prefix(owner: str, prefix: Any) -> None:
+    if not isinstance(prefix, str):
         raise TypeError(
-            f"from_torch takes a torch module or a state dict, but got a {type(source).__name__}. "
+            f"{owner}: prefix must be the start of the weights' names, such as 'rnn.', but is {shown(prefix)}."
+        )
+
+
+def _find_module(source: Any, prefix: str) -> Any:
+    if isinstance(source, type) or not hasattr(source, "named_modules"):
+        raise TypeError(
+            f"from_torch takes a torch module or a state dict, but got {common.kind_of(source)}. "
             "Read a file with safetensors.numpy.load_file, or torch.load(path, weights_only=True)."
         )
     recurrent = {
@@ -109,9 +119,9 @@ def _from_state_dict(source: Mapping[str, Any], prefix: str, nonlinearity: str |
         suffixes = [[f"_l{depth}{direction}" for direction in directions] for depth in depths]
     if not suffixes:
         found = [match[1] for name in names if (match := re.fullmatch(r"(.*)weight_ih(_l0)?", name))]
-        raise ValueError(
-            f"from_torch: the state dict has no '{prefix}weight_ih_l0' or '{prefix}weight_ih'. {_prefixes(found)}"
-        )
+        inner = [name for name in names if isinstance(source[name], Mapping)]
+        fix = f"From a checkpoint, pass the model's entry: one of {inner}." if inner and not found else _prefixes(found)
+        raise ValueError(f"from_torch: the state dict has no '{prefix}weight_ih_l0' or '{prefix}weight_ih'. {fix}")
     if derived := [name for name in weights.left if re.search(r"weight_\w+_(g|v|orig|raw)$|parametrizations\.", name)]:
         raise ValueError(
             f"from_torch: {derived[0]!r} is from weight norm, pruning or weight drop, which cannot be represented. "

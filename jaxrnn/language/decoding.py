@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrnn import Cell
-from jaxrnn.feedback import PyTree, Turn, check_count, feed_back, read_prompt
-from jaxrnn.language.ids import after_start, checked_ids, count_logits
+from jaxrnn.cell import Cell, PyTree
+from jaxrnn.checks import as_key, check_count
+from jaxrnn.feedback import Turn, feed_back, read_prompt
+from jaxrnn.language.ids import Rows, after_start, checked_id, checked_rows, count_logits
 
 
 class Generated(NamedTuple):
@@ -29,13 +30,6 @@ class Beams(NamedTuple):
     tokens: jax.Array  # [*batch, width, steps], without the prompt
     lengths: jax.Array  # [*batch, width], counting the stop token
     log_prob: jax.Array  # [*batch, width], given the prompt
-
-
-class _Prompt(NamedTuple):
-    ids: jax.Array
-    lengths: jax.Array
-    state: PyTree
-    context: PyTree
 
 
 def generate(
@@ -69,9 +63,9 @@ def generate(
     >>> jaxrnn.language.generate(count, jnp.array([0]), 5).tokens.tolist()
     [1, 2, 3, 0, 1]
     """
-    check_count("steps", steps, 0)
-    if top_k is not None:
-        check_count("top_k", top_k, 1)
+    steps, start, stop = check_count("steps", steps, 0), checked_id("start", start), checked_id("stop", stop)
+    top_k = None if top_k is None else check_count("top_k", top_k, 1)
+    key = None if key is None else as_key(key)
     if _is_known(temperature) and not 0 <= temperature < math.inf:  # type: ignore[operator]
         raise ValueError(f"temperature must be finite and 0 or more, but is {temperature}.")
     if _is_known(top_p) and not 0 < top_p <= 1:  # type: ignore[operator]
@@ -80,7 +74,7 @@ def generate(
         key = None
     elif key is None and any(option is not None for option in (temperature, top_k, top_p)):
         raise ValueError("temperature, top_k and top_p shape a random draw, so they need a key: pass key=.")
-    prompt = _Prompt(*checked_ids(model, prompts, lengths, start), state, context)
+    prompt = checked_rows(model, prompts, lengths, state, context, start)
     return _generate(model, prompt, key, 1.0 if temperature is None else temperature, top_p, top_k, steps, start, stop)
 
 
@@ -106,9 +100,11 @@ def beam_search(
     >>> jaxrnn.language.beam_search(count, jnp.array([0]), 3, width=2).tokens[0].tolist()
     [1, 2, 3]
     """
-    check_count("steps", steps, 0)
-    check_count("width", width, 1)
-    prompt = _Prompt(*checked_ids(model, prompts, lengths, start), state, context)
+    steps, start, stop = check_count("steps", steps, 0), checked_id("start", start), checked_id("stop", stop)
+    width = check_count("width", width, 1)
+    if length_penalty is None or (_is_known(length_penalty) and not math.isfinite(length_penalty)):
+        raise ValueError(f"length_penalty must be a finite number, and 0 for none, but is {length_penalty}.")
+    prompt = checked_rows(model, prompts, lengths, state, context, start)
     return _search(model, prompt, length_penalty, width, steps, start, stop)
 
 
@@ -116,7 +112,7 @@ def _is_known(value: Any) -> bool:
     return value is not None and not isinstance(value, jax.core.Tracer)
 
 
-def _begin(model: Cell, prompt: _Prompt, start: int | None, stop: int | None) -> Turn:
+def _begin(model: Cell, prompt: Rows, start: int | None, stop: int | None) -> Turn:
     ids, lengths, state, context = prompt
     classes = count_logits(model, lengths.shape, context)
     if stop is not None and stop not in range(classes):
@@ -145,7 +141,7 @@ def _ended(tokens: jax.Array, stop: int | None) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.jit, static_argnames=("top_k", "steps", "start", "stop"))
 def _generate(
     model: Cell,
-    prompt: _Prompt,
+    prompt: Rows,
     key: jax.Array | None,
     temperature: jax.Array,
     top_p: jax.Array | None,
@@ -188,7 +184,7 @@ def _sample(
 
 @functools.partial(jax.jit, static_argnames=("width", "steps", "start", "stop"))
 def _search(
-    model: Cell, prompt: _Prompt, length_penalty: jax.Array, width: int, steps: int, start: int | None, stop: int | None
+    model: Cell, prompt: Rows, length_penalty: jax.Array, width: int, steps: int, start: int | None, stop: int | None
 ) -> Beams:
     batch, axis = prompt.lengths.shape, prompt.lengths.ndim
     own = jax.lax.broadcasted_iota(jnp.int32, (*batch, width), axis)

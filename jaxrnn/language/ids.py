@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,28 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxrnn
-from jaxrnn import Cell
-from jaxrnn.feedback import PyTree, check_count, checked_lengths
+from jaxrnn.cell import Cell, PyTree, check_layer
+from jaxrnn.checks import check_count
+from jaxrnn.feedback import checked_lengths
 
 
-def checked_ids(model: Cell, ids: Any, lengths: ArrayLike | None, start: int | None) -> tuple[Any, jax.Array]:
-    """`ids` as an array [*batch, time], and each row's length."""
+class Rows(NamedTuple):
+    """Sequences of ids, and what the model reads them with."""
+
+    ids: jax.Array  # [*batch, time]
+    lengths: jax.Array
+    state: PyTree
+    context: PyTree
+
+
+def checked_id(name: str, value: Any) -> int | None:
+    return None if value is None else check_count(f"{name}, an id such as Vocabulary.{name},", value, 0)
+
+
+def checked_rows(
+    model: Cell, ids: Any, lengths: ArrayLike | None, state: PyTree, context: PyTree, start: int | None
+) -> Rows:
+    check_layer(model, "model")
     try:
         ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     except ValueError:
@@ -23,14 +39,13 @@ def checked_ids(model: Cell, ids: Any, lengths: ArrayLike | None, start: int | N
     ids = ids if ids.size else ids.astype(np.int32)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Expected integer ids, but got {ids.dtype}. Turn text into ids with Vocabulary.encode.")
-    if isinstance(model, Cell) and model.input_rank != 0:
+    if model.input_rank != 0:
         raise ValueError(f"The model must read one id a step, but its input_rank is {model.input_rank}, not 0.")
     if_empty = "Pass start, the id that the model reads before a sequence's first token." if start is None else None
-    rows = checked_lengths(model, ids, lengths, if_empty)
+    rows = checked_lengths(model, ids, lengths, state, context, if_empty)
     if start is not None:
-        check_count("start", start, 0)
         model.check_inputs(np.asarray(start), lambda: np.array(True))
-    return ids, rows
+    return Rows(ids, rows, state, context)
 
 
 def after_start(start: int, ids: jax.Array) -> jax.Array:

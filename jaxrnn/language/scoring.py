@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxrnn
-from jaxrnn import Cell
-from jaxrnn.feedback import PyTree
-from jaxrnn.language.ids import after_start, checked_ids, count_logits
+from jaxrnn import indices, masks
+from jaxrnn.cell import Cell, PyTree
+from jaxrnn.language.ids import Rows, after_start, checked_id, checked_rows, count_logits
 
 LONGEST_PIECE = 256  # steps whose logits exist at once, so that a whole book can be scored
 
@@ -36,27 +35,34 @@ def log_prob(
     >>> round(float(jnp.exp(jaxrnn.language.log_prob(coin, jnp.array([1, 0, 1]), start=0))), 3)
     0.125
     """
-    if start is None:
+    if (first := checked_id("start", start)) is None:
         raise TypeError("start must be the id that the model reads before the first token, such as Vocabulary.start.")
-    terms = _terms(model, *checked_ids(model, tokens, lengths, start), state, context, start)
+    terms = _terms(model, checked_rows(model, tokens, lengths, state, context, first), first)
     return terms if per_token else terms.sum(-1)
 
 
 def perplexity(
-    model: Cell, tokens: ArrayLike, *, start: int, lengths: ArrayLike | None = None, **options: Any
+    model: Cell,
+    tokens: ArrayLike,
+    *,
+    start: int,
+    lengths: ArrayLike | None = None,
+    state: PyTree = None,
+    context: PyTree = None,
 ) -> jax.Array:
-    """exp(-mean log p), over all real tokens of the batch; NaN if there are none. Takes `state` and `context`.
+    """exp(-mean log p), over all real tokens of the batch; NaN if there are none.
 
     >>> die = jaxrnn.Embedding(jnp.zeros((6, 6)))
     >>> round(float(jaxrnn.language.perplexity(die, jnp.array([[5, 0, 3]]), start=0)), 3)
     6.0
     """
-    terms = log_prob(model, tokens, start=start, lengths=lengths, per_token=True, **options)
+    terms = log_prob(model, tokens, start=start, lengths=lengths, state=state, context=context, per_token=True)
     return jnp.exp(-terms.sum() / (terms.size if lengths is None else jnp.asarray(lengths, terms.dtype).sum()))
 
 
 @functools.partial(jax.jit, static_argnames="start")
-def _terms(model: Cell, tokens: jax.Array, lengths: jax.Array, state: PyTree, context: PyTree, start: int) -> jax.Array:
+def _terms(model: Cell, rows: Rows, start: int) -> jax.Array:
+    tokens, lengths, state, context = rows
     batch, time = lengths.shape, tokens.shape[-1]
     count_logits(model, batch, context)
     pieces = max(-(-time // LONGEST_PIECE), 1)
@@ -76,4 +82,4 @@ def _terms(model: Cell, tokens: jax.Array, lengths: jax.Array, state: PyTree, co
     state, _ = jaxrnn.scan(model, inputs[..., :0], state=state, context=context)
     _, terms = jax.lax.scan(score, state, (cut(inputs), cut(tokens), cut(jaxrnn.length_mask(lengths, time))))
     terms = jnp.moveaxis(terms, 0, -2).reshape(*batch, pieces * size)[..., :time]
-    return jnp.where(((lengths >= 0) & (lengths <= time))[..., None], terms, jnp.nan)
+    return masks.spoil(indices.in_range(lengths, time + 1), terms)

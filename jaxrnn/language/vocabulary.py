@@ -10,11 +10,13 @@ import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from jaxrnn.checks import as_array, check_count, shown
 
 Unit = Literal["character", "word"]
 RESERVED = ("<unk>", "<s>", "</s>")
@@ -45,7 +47,12 @@ class Vocabulary:
     def __post_init__(self) -> None:
         if self.unit not in ("character", "word"):
             raise ValueError(f'unit must be "character" or "word", but is {self.unit!r}.')
-        object.__setattr__(self, "tokens", tuple(self.split(list(self.tokens))))
+        if isinstance(self.tokens, Mapping | Set):
+            raise TypeError(
+                f"tokens are numbered in order from {len(RESERVED)}, so they must be a list, but are a "
+                f"{type(self.tokens).__name__}, whose own ids or order would not be kept."
+            )
+        object.__setattr__(self, "tokens", tuple(self.split(self.tokens)))
         for token, count in collections.Counter(self.tokens).most_common(1):
             if count > 1:
                 raise ValueError(f"tokens must differ, but {token!r} comes {count} times. Use Vocabulary.build.")
@@ -63,8 +70,10 @@ class Vocabulary:
 
         `max_size` bounds `len(vocabulary)`, reserved ids included.
         """
-        if max_size is not None and max_size < len(RESERVED):
+        if max_size is not None and check_count("max_size", max_size, 0) < len(RESERVED):
             raise ValueError(f"max_size must leave room for the {len(RESERVED)} reserved ids, but is {max_size}.")
+        if not isinstance(texts, Iterable) or isinstance(texts, bytes):
+            raise TypeError(f"texts must be a string or several, but is {shown(texts)}. Read a file with read_text.")
         split = cls((), unit).split
         counts = collections.Counter(t for text in ([texts] if isinstance(texts, str) else texts) for t in split(text))
         del counts[RESERVED[cls.unknown]]
@@ -86,12 +95,23 @@ class Vocabulary:
 
     def encode(self, text: str | Iterable[str], *, stop: bool = False) -> np.ndarray:
         """The ids of `text`, followed by the id `stop` if asked."""
-        ids = [self._ids.get(token, self.unknown) for token in self.split(text)]
+        tokens = self.split(text)
+        if isinstance(text, str) and 2 * self._compounds > len(self.tokens):
+            raise ValueError(
+                f"encode would cut this string into {self.unit}s, but most of the vocabulary's tokens are longer. "
+                'Pass a list of tokens, cut as for Vocabulary.build, or build the vocabulary with unit="word".'
+            )
+        if tokens and not self._compounds and all(map(self._is_compound, tokens)):
+            raise ValueError(
+                f"encode takes one text, but got a list of texts, each of several {self.unit}s, which would all be "
+                "unknown. Encode each, and join the results with jaxrnn.pad."
+            )
+        ids = [self._ids.get(token, self.unknown) for token in tokens]
         return np.array([*ids, self.stop] if stop else ids, np.int32)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of one sequence of ids, up to its first `stop` and without any `start`."""
-        row = np.asarray(ids)
+        row = np.asarray(as_array("ids, such as the tokens that generate returns,", ids))
         if row.ndim != 1 or (row.size and row.dtype.kind not in "iu"):
             raise ValueError(f"decode takes one row of integer ids, but got {row.dtype} of shape {row.shape}.")
         row = row[(np.cumsum(row == self.stop) == 0) & (row != self.start)]
@@ -115,6 +135,14 @@ class Vocabulary:
             raise ValueError(f'it needs "format": "{FORMAT}", a "unit" and a list of "tokens".')
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{path} is not a file that Vocabulary.save wrote: {error}") from None
+
+    def _is_compound(self, token: str) -> bool:
+        return token != RESERVED[self.unknown] and len(self.split(token)) > 1
+
+    @functools.cached_property
+    def _compounds(self) -> int:
+        """How many tokens `split` would cut further, as it does those of another tokeniser."""
+        return sum(map(self._is_compound, self.tokens))
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

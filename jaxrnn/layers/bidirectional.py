@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn.cell import Cell, PyTree, static
+from jaxrnn.cell import Cell, PyTree, nested, static
 
 
 def _concatenate(forward: jax.Array, backward: jax.Array) -> jax.Array:
@@ -39,8 +39,8 @@ class Bidirectional(Cell):
     (2, 5, 16)
     """
 
-    forward: Cell
-    backward: Cell
+    forward: Cell = nested()
+    backward: Cell = nested()
     merge: str | Callable[[PyTree, PyTree], PyTree] = static(default="concat")
 
     def __post_init__(self) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrnn.cell import Cell, PyTree, call_declared, static
+from jaxrnn.checks import check_number, check_switch
 
 
 class Dropout(Cell):
@@ -30,6 +30,7 @@ class Dropout(Cell):
 
     def __post_init__(self) -> None:
         check_rate("Dropout", self.rate)
+        check_switch("Dropout's variational", self.variational)
 
     def __call__(self, state: tuple[()], x: PyTree, **extras: Any) -> tuple[tuple[()], PyTree]:
         return state, call_declared(self._for_row if self.variational else self._for_step, "Dropout", (x,), extras)
@@ -49,9 +50,7 @@ class Dropout(Cell):
 
 
 def check_rate(layer: str, rate: Any) -> None:
-    if not isinstance(rate, numbers.Real):
-        raise TypeError(f"{layer}'s rate must be a Python number, but is {rate!r}.")
-    if not 0 <= float(rate) < 1:
+    if not 0 <= check_number(f"{layer}'s rate", rate) < 1:
         raise ValueError(f"{layer}'s rate is the share to drop and must be in [0, 1), but is {rate}.")
 
 

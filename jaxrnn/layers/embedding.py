@@ -42,13 +42,18 @@ class Embedding(Cell):
 
     def check_inputs(self, xs: PyTree, real: Callable[[], np.ndarray]) -> None:
         fix = "Enlarge the vocabulary, or mark padding with lengths or mask."
-        indices.check_range("Embedding ids", xs, len(self.table), fix, real)
+        for ids in jax.tree.leaves(xs):
+            indices.check_range("Embedding ids", ids, len(self.table), fix, real)
 
     def __call__(self, state: tuple[()], x: jax.Array) -> tuple[tuple[()], jax.Array]:
-        x = jnp.asarray(x)
+        if not hasattr(x, "dtype") and not isinstance(x, int):
+            raise TypeError(f"Embedding takes one id a step, but got {jax.tree.structure(x)}. Pass one array of ids.")
+        x, table = jnp.asarray(x), jnp.asarray(self.table)
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(f"Embedding takes integer ids, but got {x.dtype}. Use Linear for real-valued inputs.")
+        if not jnp.issubdtype(table.dtype, jnp.inexact):  # which has no NaN for an id out of range
+            raise TypeError(f"Embedding's table must be floating-point, but is {table.dtype}.")
         if x.ndim == 0:
             self.check_inputs(x, lambda: np.array(True))
-        rows = jnp.asarray(self.table).at[indices.as_index(x)]
+        rows = table.at[indices.as_index(x)]
         return state, rows.get(mode="fill", fill_value=float("nan"), wrap_negative_indices=False)

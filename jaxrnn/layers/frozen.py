@@ -29,6 +29,9 @@ class _Contents:
     def tree(self) -> PyTree:
         return jax.tree.unflatten(self.structure, self.leaves)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Contents, (self.tree(),)  # so that each layer in it is pickled in its own way
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Contents) and (self.digest, self.structure) == (other.digest, other.structure)
 
@@ -45,7 +48,9 @@ def _copied(leaf: Any) -> Any:
         )
     if isinstance(leaf, np.ndarray | np.generic | jax.Array):
         if jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
-            return np.array(leaf)
+            copy = np.array(leaf)
+            copy.flags.writeable = False
+            return copy
     elif isinstance(leaf, int | float):
         return leaf
     raise TypeError(f"Frozen holds a layer, an array of numbers or a pytree of them, but was given {leaf!r}.")
@@ -75,17 +80,22 @@ class Frozen(Cell):
         object.__setattr__(self, "_contents", _contents if keeps_contents else _Contents(value))
 
     @property
+    def on_host(self) -> PyTree:
+        """`value` with NumPy arrays, which needs no copy and keeps all 64 bits. They are read-only."""
+        return self._contents.tree()
+
+    @property
     def value(self) -> PyTree:
-        return jax.tree.map(lambda a: jnp.array(a) if isinstance(a, np.ndarray) else a, self._contents.tree())
+        return jax.tree.map(lambda a: jnp.array(a) if isinstance(a, np.ndarray) else a, self.on_host)
 
     # As an array.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._contents.tree().shape
+        return self.on_host.shape
 
     def __len__(self) -> int:
-        return len(self._contents.tree())
+        return len(self.on_host)
 
     def __jax_array__(self) -> jax.Array:
         return self.value
@@ -97,7 +107,7 @@ class Frozen(Cell):
 
     def _layer(self) -> Cell:
         """The layer with its arrays still on the host, for questions that need no copy of them."""
-        layer = self._contents.tree()
+        layer = self.on_host
         if not isinstance(layer, Cell):
             raise TypeError(
                 f"This Frozen holds {type(layer).__name__}, not a layer, so it cannot be run. "

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 from flax import serialization
 
-from jaxrnn.cell import Cell, PyTree, call_declared, static
+from jaxrnn.cell import EXTRAS, Cell, PyTree, call_declared, static
+from jaxrnn.pickling import KeepsFunctions
+from jaxrnn.signatures import check_signature, check_state_comes_first
 
 
 @jax.tree_util.register_static
-class Constant:
+class Constant(KeepsFunctions):
     """A leaf of `params` that is not an array, hidden in the tree's structure."""
 
     def __init__(self, value: Any) -> None:
@@ -38,7 +40,7 @@ def _hide_constants(params: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, arrays) else Constant(leaf), params)
 
 
-def _show_constants(params: PyTree) -> PyTree:
+def show_constants(params: PyTree) -> PyTree:
     return jax.tree.map(
         lambda leaf: leaf.value if isinstance(leaf, Constant) else leaf,
         params,
@@ -46,7 +48,7 @@ def _show_constants(params: PyTree) -> PyTree:
     )
 
 
-def _name(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -59,10 +61,10 @@ class FunctionCell(Cell):
     input_rank: PyTree = static(default=1)
 
     def initial_state(self) -> PyTree:
-        return self.start(_show_constants(self.params))
+        return self.start(show_constants(self.params))
 
     def __call__(self, state: PyTree, x: PyTree, **extras: Any) -> tuple[PyTree, PyTree]:
-        return call_declared(self.step, _name(self.step), (_show_constants(self.params), state, x), extras)
+        return call_declared(self.step, name_of(self.step), (show_constants(self.params), state, x), extras)
 
 
 class FunctionLayer(Cell):
@@ -73,7 +75,7 @@ class FunctionLayer(Cell):
     input_rank: PyTree = static(default=1)
 
     def __call__(self, state: tuple[()], x: PyTree, **extras: Any) -> tuple[tuple[()], PyTree]:
-        return state, call_declared(self.apply, _name(self.apply), (_show_constants(self.params), x), extras)
+        return state, call_declared(self.apply, name_of(self.apply), (show_constants(self.params), x), extras)
 
 
 def as_cell(
@@ -91,9 +93,9 @@ def as_cell(
     >>> jaxrnn.scan(decay, jnp.ones(3))[1].tolist()
     [1.0, 1.5, 1.75]
     """
-    for name, function in ("step", step), ("start", start):
-        if not callable(function):
-            raise TypeError(f"as_cell(step, params, start): {name} must be a function, but is {function!r}.")
+    check_signature("as_cell(step, params, start): step", step, "params", "state", "x", optional=EXTRAS)
+    check_signature("as_cell(step, params, start): start", start, "params")
+    check_state_comes_first("as_cell's step", step)
     return FunctionCell(_hide_constants(params), step, start, input_rank)
 
 
@@ -104,13 +106,18 @@ def as_layer(apply: Callable[..., PyTree], params: PyTree, *, input_rank: PyTree
     >>> jaxrnn.step(scale, jnp.ones(2))[1].tolist()
     [2.0, 3.0]
     """
-    if not callable(apply):
-        raise TypeError(f"as_layer(apply, params): apply must be a function, but is {apply!r}.")
+    check_signature("as_layer(apply, params): apply", apply, "params", "x", optional=EXTRAS)
     return FunctionLayer(_hide_constants(params), apply, input_rank)
 
 
 def _apply_callable(function: Callable[..., PyTree], x: PyTree, **extras: Any) -> PyTree:
-    return call_declared(function, _name(function), (x,), extras)
+    return call_declared(function, name_of(function), (x,), extras)
+
+
+def wrapped_function(layer: Any) -> Any:
+    """What `wrap_function` made `layer` of, or None."""
+    is_wrapped = type(layer) is FunctionLayer and layer.apply is _apply_callable
+    return show_constants(layer.params) if is_wrapped else None
 
 
 def wrap_function(layer: Any) -> Any:

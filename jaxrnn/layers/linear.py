@@ -18,8 +18,8 @@ class Linear(Cell):
     [6.0]
     """
 
-    weight: jax.Array  # (in, out)
-    bias: jax.Array | None = None  # (out,)
+    weight: jax.Array = weights.shaped("in, out")
+    bias: jax.Array | None = weights.shaped("out", default=None)
 
     @classmethod
     def init(
@@ -34,7 +34,7 @@ class Linear(Cell):
         bias_init: weights.Initializer = weights.ZEROS,
     ) -> Linear:
         weights.check_sizes(cls.__name__, input_size=input_size, output_size=output_size)
-        weight_key, bias_key = jax.random.split(key)
+        weight_key, bias_key = weights.split(key)
         bias = weights.draw(bias_init, bias_key, (output_size,), dtype) if use_bias else None
         return cls(weights.draw(weight_init, weight_key, (input_size, output_size), dtype), bias)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxrnn import weights
+from jaxrnn import checks, weights
 from jaxrnn.cell import Cell, static
 
 EPSILON = 1e-5
@@ -28,12 +28,12 @@ class LayerNorm(Cell):
     [-1.0, 1.0]
     """
 
-    scale: jax.Array  # (size,)
-    bias: jax.Array | None = None  # (size,)
+    scale: jax.Array = weights.shaped("size")
+    bias: jax.Array | None = weights.shaped("size", default=None)
     epsilon: float = static(default=EPSILON)
 
     def __post_init__(self) -> None:
-        weights.check_positive("LayerNorm's epsilon", self.epsilon)
+        checks.check_positive("LayerNorm's epsilon", self.epsilon)
 
     @classmethod
     def init(
@@ -48,7 +48,7 @@ class LayerNorm(Cell):
         bias_init: weights.Initializer = weights.ZEROS,
     ) -> LayerNorm:
         weights.check_sizes(cls.__name__, size=size)
-        scale_key, bias_key = jax.random.split(key)
+        scale_key, bias_key = weights.split(key)
         bias = weights.draw(bias_init, bias_key, (size,), dtype) if use_bias else None
         return cls(weights.draw(scale_init, scale_key, (size,), dtype), bias, epsilon)
 

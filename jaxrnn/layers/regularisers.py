@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jaxrnn.cell import Cell, PyTree, call, check_layer, child_extras, static
+from jaxrnn.cell import Cell, PyTree, call, child_extras, nested, static
 from jaxrnn.layers.dropout import check_rate, dropped, keys_like
 from jaxrnn.layers.wrappers import Wrapper
 from jaxrnn.plan import equations as eq
@@ -19,7 +19,7 @@ GATING_OR_JOINING = {"mul", "concatenate"}
 
 
 class _Regulariser(Wrapper):
-    cell: Cell
+    cell: Cell = nested()
     rate: Any = static()
 
     def __post_init__(self) -> None:
@@ -31,8 +31,6 @@ class _Regulariser(Wrapper):
 
     @property
     def inner(self) -> Cell:
-        if not isinstance(self.cell, Cell):
-            check_layer(self.cell, f"{type(self).__name__}'s cell")
         return self.cell
 
     def _split(self, key: jax.Array | None, extras: dict[str, Any]) -> tuple[jax.Array | None, Callable[..., Any]]:
@@ -169,7 +167,7 @@ class WeightDrop(_Regulariser):
 
         W  becomes  m * W / (1 - rate)
 
-    From Merity et al. (2018), "Regularizing and optimizing LSTM language models". `fields` names the weights,
+    From Merity et al. (2017), "Regularizing and optimizing LSTM language models". `fields` names the weights,
     wherever they lie in `cell`. It is active only when `scan` is given a `key`.
 
     >>> cell = jaxrnn.WeightDrop(jaxrnn.LSTM.init(jax.random.key(0), 3, 8), 0.5)

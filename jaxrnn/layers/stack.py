@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrnn.cell import Cell, PyTree, call, child_extras, static
+from jaxrnn import weights
+from jaxrnn.cell import Cell, PyTree, call, child_extras, nested, static
+from jaxrnn.checks import shown
 from jaxrnn.layers.bidirectional import Bidirectional
 from jaxrnn.layers.dropout import Dropout
 from jaxrnn.layers.functions import wrap_function
@@ -25,11 +27,11 @@ class Stack(Cell):
     (2, 5, 16)
     """
 
-    layers: tuple[Cell, ...]
+    layers: tuple[Cell, ...] = nested()
     _stated_rank: PyTree = static(default=None)
 
     def __init__(self, layers: Iterable[Any], input_rank: PyTree = None, *, _stated_rank: PyTree = None) -> None:
-        if not isinstance(layers, Iterable):
+        if not isinstance(layers, Iterable) or isinstance(layers, Mapping | Set):
             raise TypeError(f"Stack takes a sequence of layers, as in Stack((a, b)), but got {type(layers).__name__}.")
         object.__setattr__(self, "layers", tuple(map(wrap_function, layers)))
         object.__setattr__(self, "_stated_rank", _stated_rank if input_rank is None else input_rank)
@@ -50,11 +52,13 @@ class Stack(Cell):
 
         A cell whose output is not of its hidden size says so in an attribute `output_size`.
         """
+        if not hasattr(cell, "init"):
+            raise TypeError(f"Stack.init: cell must be a class of cell, such as jaxrnn.LSTM, but is {shown(cell)}.")
         if not isinstance(hidden_sizes, Sequence | np.ndarray) or not len(hidden_sizes):
             raise TypeError(f"hidden_sizes must list one size for each layer, as in (64, 64), but is {hidden_sizes!r}.")
         between = Dropout(dropout)
         layers: list[Cell] = []
-        for layer_key, size in zip(jax.random.split(key, len(hidden_sizes)), hidden_sizes, strict=True):
+        for layer_key, size in zip(weights.split(key, len(hidden_sizes)), hidden_sizes, strict=True):
             keys = jax.random.split(layer_key, 2 if bidirectional else 1)
             cells = [cell.init(cell_key, input_size, size, **cell_options) for cell_key in keys]
             if layers and dropout:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxrnn import weights
-from jaxrnn.cell import Cell
+from jaxrnn.cell import Cell, nested
 from jaxrnn.layers.embedding import Embedding
 from jaxrnn.layers.functions import as_layer, wrap_function
 from jaxrnn.layers.stack import Stack
@@ -24,8 +24,8 @@ class Tied(Cell):
     (1, 3, 10)
     """
 
-    embedding: Embedding
-    body: Cell
+    embedding: Embedding = nested()
+    body: Cell = nested()
     bias: jax.Array | None = None  # (vocabulary_size,)
 
     input_rank = 0
@@ -68,4 +68,6 @@ def _score(params: tuple[jax.Array, jax.Array | None], x: jax.Array) -> jax.Arra
             f"Tied multiplies its body's output by the table, so that output must have shape {table.shape[1:]}, but "
             f"has shape {jnp.shape(x)}. End the body with a Linear to the embedding's size."
         )
+    if bias is not None and bias.shape != table.shape[:1]:
+        raise ValueError(f"Tied's bias must have one entry for each id, {table.shape[:1]}, but has shape {bias.shape}.")
     return weights.affine(x, table.T, bias)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
-
 import jax
 import jax.numpy as jnp
 
 from jaxrnn import weights
 from jaxrnn.cell import Cell, static
+from jaxrnn.checks import check_count
 
 
 class Window(Cell):
@@ -24,9 +23,8 @@ class Window(Cell):
     features: int = static()
 
     def __post_init__(self) -> None:
-        for name, value in ("size", self.size), ("features", self.features):
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise ValueError(f"Window(size, features): {name} must be an integer of 1 or more, but is {value!r}.")
+        check_count("Window's size", self.size, 1)
+        check_count("Window's features", self.features, 1)
 
     def initial_state(self) -> jax.Array:
         return jnp.zeros(self.size * self.features, jnp.float32)

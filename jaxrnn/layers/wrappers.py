@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn.cell import Cell, PyTree, call
+from jaxrnn.cell import Cell, PyTree, call, nested
 from jaxrnn.layers.functions import wrap_function
 
 
@@ -39,7 +39,7 @@ class Residual(Wrapper):
     [2.0, 2.0]
     """
 
-    layer: Cell
+    layer: Cell = nested()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layer", wrap_function(self.layer))
@@ -73,7 +73,7 @@ class WithState(Wrapper):
     (2, 5, 8)
     """
 
-    cell: Cell
+    cell: Cell = nested()
 
     @property
     def inner(self) -> Cell:

@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from jaxrnn.cells.lru import LRUState
-from jaxrnn.cells.slstm import SLSTMState
 from jaxrnn.interop import merges
 
 CLASSES: dict[str, type] = {
@@ -44,8 +42,8 @@ CLASSES: dict[str, type] = {
     "WithState": jaxrnn.WithState,
     "Zoneout": jaxrnn.Zoneout,
     "LSTMState": jaxrnn.LSTMState,
-    "LRUState": LRUState,
-    "SLSTMState": SLSTMState,
+    "LRUState": jaxrnn.LRUState,
+    "SLSTMState": jaxrnn.SLSTMState,
 }
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -52,7 +52,7 @@ def take_apart(value: Any) -> Parts | None:
     if type(value) is Stack:
         return Parts("Stack", {"layers": value.layers, "input_rank": value._stated_rank}, ["input_rank"])
     if type(value) is Frozen:
-        return Parts("Frozen", {"value": value._contents.tree()})  # on the host, where 64 bits stay 64 bits
+        return Parts("Frozen", {"value": value.on_host})
     if type(value) in (functions.FunctionCell, functions.FunctionLayer):
         return _function_parts(value)
     if name in CLASSES:
@@ -138,9 +138,7 @@ def _one_level(value: Any) -> tuple[dict[str, Any], Any]:
 
 def _function_parts(layer: functions.FunctionCell | functions.FunctionLayer) -> Parts:
     """The arguments of the public function that made `layer`, so that no file depends on how it is held."""
-    fields = _fields(layer) | {"params": functions._show_constants(layer.params)}
-    if isinstance(layer, functions.FunctionCell):
-        return Parts("as_cell", fields, fields)
-    if layer.apply is functions._apply_callable:
-        return Parts("function_layer", {"function": fields["params"]}, ["function"])
-    return Parts("as_layer", fields, fields)
+    if (function := functions.wrapped_function(layer)) is not None:
+        return Parts("function_layer", {"function": function}, ["function"])
+    fields = _fields(layer) | {"params": functions.show_constants(layer.params)}
+    return Parts("as_cell" if isinstance(layer, functions.FunctionCell) else "as_layer", fields, fields)

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn.feedback import check_count
-from jaxrnn.training.padding import PyTree, pad, take_apart
+from jaxrnn.cell import PyTree
+from jaxrnn.checks import as_array, check_count
+from jaxrnn.training.padding import listed, pad, take_apart
 
 
 class Batches:
@@ -58,7 +59,7 @@ def bucketed_batches(
     """
     check_count("batch_size", batch_size, 1)
     check_count("buckets", buckets, 1)
-    examples = list(examples)
+    examples = listed(examples)
     sizes = np.zeros(len(examples), int)
     for rows, depth in take_apart(examples, levels)[1]:
         sizes += [len(row) for row in rows] if depth else 0
@@ -123,6 +124,7 @@ def _in_batches(
     sizes: list[int], batch_size: int, shuffle: bool, seed: int, take: Callable[[int, np.ndarray], Any]
 ) -> Batches:
     """`take(group, rows)` for all rows of each group, where `sizes` counts the rows."""
+    seed = check_count("seed", seed, 0)
     starts = [(group, start) for group, size in enumerate(sizes) for start in range(0, size, batch_size)]
 
     def one_pass(epoch: int) -> Iterator[Any]:
@@ -148,14 +150,19 @@ def _cuts(longest: np.ndarray, buckets: int) -> list[int]:
 
 
 def _as_series(name: str, series: PyTree, least: int) -> tuple[PyTree, int]:
-    series = jax.tree.map(np.asarray, series, is_leaf=lambda node: isinstance(node, list))
+    def on_host(part: Any) -> np.ndarray:
+        return np.asarray(as_array(name, part) if isinstance(part, np.ma.MaskedArray) else part)
+
+    series = jax.tree.map(on_host, series, is_leaf=lambda node: isinstance(node, list))
     arrays = jax.tree.leaves(series)
     if any(array.dtype.kind in "USO" for array in arrays):
         raise TypeError(f"{name} must hold only numbers. Encode text with a Vocabulary, and leave out dates.")
     times = {len(array) if array.ndim else 0 for array in arrays}
     if len(times) != 1 or min(times) < least:
         shapes = jax.tree.map(np.shape, series)
-        raise ValueError(f"{name} must lead with one time axis of at least {least} steps, but has shape {shapes}.")
+        raise ValueError(
+            f"{name} must lead with one time axis of at least {least} steps, but has shape {shapes!s:.80}."
+        )
     return series, min(times)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-PyTree = Any
+from jaxrnn.cell import PyTree
+from jaxrnn.checks import as_array, check_count, check_number
 
 
 def pad(
@@ -32,14 +33,24 @@ def pad(
     >>> letters.shape, letters_per_word.tolist()
     ((2, 2, 2), [[2, 1], [1, 0]])
     """
+    length = None if length is None else check_count("length", length, 0)
+    check_number("value", value.item() if isinstance(value, np.generic | jax.Array) else value)
     structure, parts = take_apart(examples, levels)
     padded = [_pad_part(rows, depth, length, value) for rows, depth in parts]
     return structure.unflatten(array for array, _ in padded), structure.unflatten(lengths for _, lengths in padded)
 
 
+def listed(examples: Iterable[PyTree]) -> list[PyTree]:
+    if isinstance(examples, Mapping):
+        raise TypeError("examples must be a list with an entry for each example, but is a dict. Zip its columns.")
+    return list(examples)
+
+
 def take_apart(examples: Iterable[PyTree], levels: PyTree) -> tuple[Any, list[tuple[Sequence[Any], int]]]:
     """The structure of an example, and for each part of it the values in all examples and its ragged levels."""
-    flat: list[Any] = [jax.tree.flatten(example, is_leaf=lambda node: isinstance(node, list)) for example in examples]
+    flat: list[Any] = [
+        jax.tree.flatten(example, is_leaf=lambda node: isinstance(node, list)) for example in listed(examples)
+    ]
     if not flat or not flat[0][0]:
         raise ValueError("There are no examples, or the first holds nothing. Pass a list of sequences.")
     first, structure = flat[0]
@@ -49,7 +60,19 @@ def take_apart(examples: Iterable[PyTree], levels: PyTree) -> tuple[Any, list[tu
                 f"Example {index} has the structure {other}, but the first has {structure}. "
                 "A tuple is a structure: write a sequence as a list or an array."
             )
-    depths = jax.tree.leaves(jax.tree.broadcast(levels, structure.unflatten([0] * len(first))))
+    if not any(map(_is_sequence, first)):
+        _joined([first])  # which has a better message for text
+        raise ValueError(
+            "An example must hold a list or an array, but the first holds only numbers. Put one sequence in a list "
+            "of its own; and write each as a list, since a tuple is a structure."
+        )
+    try:
+        depths = jax.tree.leaves(jax.tree.broadcast(levels, structure.unflatten([0] * len(first))))
+    except ValueError:
+        raise ValueError(
+            f"levels must be a number or have an example's structure, {structure}, not {levels}."
+        ) from None
+    depths = [check_count("levels", depth, 0) for depth in depths]
     parts = zip(*(leaves for leaves, _ in flat), strict=True)
     return structure, [(rows, depth * _is_sequence(rows[0])) for rows, depth in zip(parts, depths, strict=True)]
 
@@ -86,12 +109,15 @@ def _pad_part(items: Sequence[Any], depth: int, length: int | None, value: float
 def _joined(rows: Sequence[Any]) -> np.ndarray:
     # An empty list has no type or features of its own, so it must not decide them.
     typed = [row for row in rows if len(row)] or [row for row in rows if hasattr(row, "dtype")]
+    typed = [as_array("A sequence", row) if isinstance(row, np.ma.MaskedArray) else row for row in typed]
     try:
         values = np.concatenate(typed or [np.zeros(0, np.int32)])
     except ValueError as error:
         raise ValueError(
-            f"The steps of the sequences differ in shape ({error}). For sequences of sequences, pass levels=2."
+            f"The steps of the sequences differ in shape ({error}). For sequences of sequences, pass levels=2; "
+            "write an example with several parts as a tuple, (sequence, label)."
         ) from None
     if values.dtype.kind in "USO":
-        raise TypeError(f"Sequences must hold numbers, but hold {values.flat[0]!r}. Encode text with a Vocabulary.")
+        odd = next((item for item in values.ravel().tolist() if not isinstance(item, int | float)), values.dtype)
+        raise TypeError(f"Sequences must hold numbers, but hold {odd!r}. Encode text with a Vocabulary.")
     return values

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrnn.training.padding import PyTree
+from jaxrnn.cell import PyTree
 
 
 def copied(tree: PyTree, mesh: Mesh | None) -> PyTree:

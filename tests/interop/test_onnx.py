@@ -209,6 +209,13 @@ def test_weights_that_cannot_be_had_are_refused(tmp_path, nodes, words):
         imported(tmp_path, [*nodes, node], stored | {"0": normal(1, 4, 3)})
 
 
+@pytest.mark.parametrize("value", ["", "0", 0.5])
+def test_an_attribute_of_another_type_is_refused(tmp_path, value):
+    node, stored = recurrent(linear_before_reset=value)
+    with pytest.raises(ValueError, match=r"linear_before_reset.*must be an integer"):
+        imported(tmp_path, [node], stored)
+
+
 def test_other_files_are_refused(tmp_path):
     path = write(tmp_path, [helper.make_node("Relu", ["X"], ["Y"])], {})
     with pytest.raises(ValueError, match="no RNN, GRU or LSTM node"):

@@ -28,7 +28,7 @@ def test_half_precision_stays_half():
 
 
 def test_bad_sizes_are_named():
-    with pytest.raises(ValueError, match="size must be an integer of 1 or more"):
+    with pytest.raises(ValueError, match="size must be at least 1"):
         jaxrnn.Window(0, 3)
     with pytest.raises(ValueError, match=r"built for inputs of shape \(3,\)"):
         jaxrnn.scan(jaxrnn.Window(2, 3), jnp.ones((5, 4)))
