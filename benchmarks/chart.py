@@ -1,4 +1,4 @@
-"""One picture of a run: every case's lead, and each workload's geometric mean."""
+"""Pictures of a run."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.summary import Summary
+from benchmarks.target import Result
 
 
 def draw(summaries: Sequence[Summary], subtitle: str, path: Path) -> None:
+    """Every case's lead, and each workload's geometric mean."""
     figure = Figure(figsize=(8, 1.7 + 0.36 * len(summaries)), layout="constrained")
     axes = figure.subplots()
     rows = range(len(summaries))
@@ -33,4 +35,22 @@ def draw(summaries: Sequence[Summary], subtitle: str, path: Path) -> None:
     axes.set_title(subtitle, fontsize=9)
     figure.suptitle("jaxrnn's lead over the fastest peer of each case")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=150)
+
+
+def draw_times(results: Sequence[Result], subtitle: str, path: Path) -> None:
+    """Each contender's fastest way in each case."""
+    cases = list(dict.fromkeys(result.case for result in results))
+    figure = Figure(figsize=(9, 2 + 0.3 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    for column, marker in zip(dict.fromkeys(result.column for result in results), "oDs^v<>P*", strict=False):
+        slowest_first = sorted((r for r in results if r.column == column), key=lambda result: -result.seconds)
+        times = {cases.index(result.case): 1e3 * result.seconds for result in slowest_first}
+        axes.scatter([*times.values()], [*times], marker=marker, alpha=0.8, label=column, zorder=3)
+    axes.set(xscale="log", xlabel="milliseconds", ylim=(len(cases) - 0.4, -0.6))
+    axes.set_yticks(range(len(cases)), cases)
+    axes.grid(which="both", alpha=0.3)
+    axes.set_title(subtitle, fontsize=9)
+    figure.suptitle("Time of a forward and a backward pass")
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=150)

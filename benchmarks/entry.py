@@ -11,7 +11,8 @@ class Entry(NamedTuple):
 
     `call` is what is timed, and returns only when the device has finished. `read` turns its first
     result into a tree of arrays in the problem's own layout. `prepare` compiles without running.
-    `warm_ups` is how many calls after the first are still spent on optimising.
+    `warm_ups` is how many calls after the first are still spent on optimising. `peak_bytes` is the
+    most that a call holds on an accelerator on top of its arguments, or None if that is not known.
     """
 
     column: str
@@ -20,3 +21,4 @@ class Entry(NamedTuple):
     read: Callable[[Any], Any]
     prepare: Callable[[], Any] = lambda: None
     warm_ups: int = 0
+    peak_bytes: Callable[[], int | None] = lambda: None

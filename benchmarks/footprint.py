@@ -90,7 +90,7 @@ def _measure(probe: Probe, column: str) -> tuple[float, float, int | None]:
             _first_entry(column, dataclasses.replace(probe.problem, steps=2)).call()
         entry = _first_entry(column, probe.problem)
         compiling = _duration(entry.prepare)
-        growth = watch_memory(column)
+        growth = watch_memory() if jax.default_backend() == "cpu" else entry.peak_bytes
         running = _duration(entry.call)
         peak_bytes = growth()
         return compiling + running, statistics.median(timing.turn(entry.call) for _ in range(3)), peak_bytes
@@ -106,26 +106,12 @@ def _duration(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def watch_memory(column: str) -> Callable[[], int | None]:
-    """Returns a function that says how far memory has risen, at its highest, since this call."""
+def watch_memory() -> Callable[[], int | None]:
+    """Returns a function that says how far resident memory has risen, at its highest, since this call.
+
+    That counts every page that is touched, whoever allocates it. Only Linux can reset the peak.
+    """
     gc.collect()
-    if jax.default_backend() == "cpu":
-        return _watch_resident_memory()
-    if column == "torch":
-        import torch
-
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        return lambda: torch.cuda.max_memory_allocated() - held
-    # JAX cannot reset its peak, so scratch that autotuning took while compiling can raise this figure.
-    device = jax.devices()[0]
-    if not (before := device.memory_stats()):
-        return lambda: None
-    return lambda: device.memory_stats()["peak_bytes_in_use"] - before["bytes_in_use"]
-
-
-def _watch_resident_memory() -> Callable[[], int | None]:
-    """Counts every page that is touched, whoever allocates it. Only Linux can reset the peak."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)  # or freed pages would be used again without being counted
     try:

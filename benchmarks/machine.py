@@ -13,6 +13,9 @@ from typing import Any
 import jax
 
 _PACKAGES = ("jaxrnn", "jax", "jaxlib", "llvmlite", "flax", "optax", "equinox", "torch", "onnxruntime", "numpy")
+_PACKAGES += ("jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "libtpu")
+# Built-in cells widen their weights, so a half precision must be asked for as well.
+_MATMULS = {"float32": "highest", "bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
 
 
 def cores() -> int:
@@ -28,6 +31,7 @@ def describe() -> dict[str, Any]:
     return {
         "platform": device.platform,
         "device": _processor() if device.platform == "cpu" else device.device_kind,
+        "runtime": device.client.platform_version,
         "cores": cores(),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
@@ -35,10 +39,10 @@ def describe() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def precision(dtype: str) -> Iterator[None]:
+def precision(dtype: str, tf32: bool = False) -> Iterator[None]:
     """Makes JAX compute in `dtype`: it needs leave for float64, and accelerators round float32 matmuls unless told."""
-    exact = dtype == "float32" and jax.default_backend() != "cpu"
-    with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest" if exact else None):
+    matmuls = None if tf32 or jax.default_backend() == "cpu" else _MATMULS.get(dtype)
+    with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision(matmuls):
         yield
 
 

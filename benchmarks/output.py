@@ -9,29 +9,37 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import summary
+from benchmarks import summary, target
 from benchmarks.footprint import Footprint
 from benchmarks.race import Race
 
 
 def save(folder: Path, run: dict[str, Any], races: Sequence[Race], footprints: Sequence[Footprint]) -> list[Path]:
-    """Writes `results.json`, and `results.png` if there is a lead to show and matplotlib to draw it."""
-    folder.mkdir(parents=True, exist_ok=True)
     summaries = summary.summarise(races)
     record = run | {
         "summary": [row._asdict() for row in summaries],
         "races": [dataclasses.asdict(race) | _rates(race) for race in races],
         "footprints": [dataclasses.asdict(footprint) for footprint in footprints],
     }
-    numbers, picture = folder / "results.json", folder / "results.png"
-    numbers.write_text(json.dumps(record, indent=1) + "\n")
-    if not summaries or importlib.util.find_spec("matplotlib") is None:
-        picture.unlink(missing_ok=True)  # an earlier run's chart would not match these numbers
+    return _write(folder / "results.json", record, "draw", summaries)
+
+
+def save_target(folder: Path, run: dict[str, Any], outcome: target.Outcome) -> list[Path]:
+    verdicts = [row._asdict() for row in target.verdicts(outcome.results)]
+    record = run | {"dtype": "each case's precision", "verdicts": verdicts} | dataclasses.asdict(outcome)
+    return _write(folder / "target.json", record, "draw_times", outcome.results)
+
+
+def _write(numbers: Path, record: dict[str, Any], drawing: str, rows: Sequence[Any]) -> list[Path]:
+    """Writes the numbers, and beside them a chart if there are `rows` to show and matplotlib to draw them."""
+    numbers.parent.mkdir(parents=True, exist_ok=True)
+    draft, picture = numbers.with_suffix(".part"), numbers.with_suffix(".png")
+    draft.write_text(json.dumps(record, indent=1) + "\n")
+    draft.replace(numbers)  # a run that is killed meanwhile keeps what it wrote before
+    picture.unlink(missing_ok=True)  # an earlier chart would not match these numbers
+    if not rows or importlib.util.find_spec("matplotlib") is None:
         return [numbers]
-
-    from benchmarks import chart
-
-    chart.draw(summaries, caption(run), picture)
+    getattr(importlib.import_module("benchmarks.chart"), drawing)(rows, caption(record), picture)
     return [numbers, picture]
 
 

@@ -65,6 +65,7 @@ class Recurrence:
     members: int = 1
     # Who wrote the cell that jaxrnn runs through `as_cell`. The peers run the same equations in any case.
     author: Literal["user", "flax", "equinox"] | None = None
+    tf32: bool = False  # whether a GPU may round the factors of float32 matmuls, as JAX and cuDNN do by default
 
     @property
     def name(self) -> str:
@@ -76,6 +77,7 @@ class Recurrence:
             self.reset_rate and f"{self.reset_rate:.0%} resets",
             {None: None, "examples": "per example", "models": f"{self.members} models"}[self.mapped],
             self.dtype != "float32" and self.dtype,
+            self.tf32 and "tf32",
         ]
         return " ".join(str(word) for word in words if word)
 
@@ -125,7 +127,7 @@ class Step:
     mode: Literal["in jit", "outside jit"]
     dtype: str = "float32"
 
-    tokens = 1
+    tokens, tf32 = 1, False
 
     @property
     def name(self) -> str:
@@ -173,7 +175,7 @@ class Training:
     directions: int = 1
     dtype: str = "float32"
 
-    mode = "training"
+    mode, tf32 = "training", False
 
     @property
     def batch(self) -> int:
@@ -230,3 +232,7 @@ class Training:
 
 
 Problem = Recurrence | Step | Training
+
+
+def precision(problem: Problem) -> str:
+    return "tf32" if problem.tf32 else problem.dtype

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import contenders, machine, timing
+from benchmarks import contenders, machine, problems, timing
 from benchmarks.contenders import OURS, PEERS
+from benchmarks.entry import Entry
 from benchmarks.problems import Problem, Step
 
-# On the norm of the difference, relative to the norm of the array. In half precision the peers sum a weight's
-# gradient over time in that type and drift by tens of percent, so there the check catches gross errors only.
-TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "bfloat16": 0.5, "float16": 0.1}
+# On the norm of the difference, relative to the norm of the array.
+TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "tf32": 1e-2, "bfloat16": 0.1, "float16": 0.03}
 
 
 class Disagreement(Exception):
@@ -34,6 +34,7 @@ class Time:
     rounds: list[float]
     first_call: float
     error: float
+    peak_bytes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,23 +83,37 @@ def distance(expected: Any, actual: Any) -> tuple[float, str]:
     return max(jax.tree.leaves(errors, is_leaf=lambda node: isinstance(node, tuple)))
 
 
+def agreement(problem: Problem, column: str, variant: str, expected: Any, actual: Any) -> float:
+    """The distance of a contender's answer from jaxrnn's. Raises if they cannot be the same function."""
+    error, _ = judged = distance(expected, actual)
+    if column in PEERS and problem.dtype in ("bfloat16", "float16") and np.isfinite(error):
+        # The peers sum a weight's gradient over time in that type, and lose most of it on a long sequence.
+        judged = distance(expected | {"weights": None}, actual | {"weights": None})
+    if judged[0] > TOLERANCE[problems.precision(problem)]:
+        raise Disagreement(f"{column} ({variant}) differs from {OURS} by {judged[0]:.1e} in {judged[1]}")
+    return error
+
+
+def first_answer(entry: Entry) -> tuple[Any, float, int | None]:
+    """What `entry` computes, the time of its first call, and its peak memory. Leaves it ready to be timed."""
+    start = time.perf_counter()
+    result = entry.call()
+    first_call = time.perf_counter() - start
+    answer = entry.read(result)
+    for _ in range(entry.warm_ups):
+        entry.call()
+    return answer, first_call, entry.peak_bytes()
+
+
 def run(suite: str, problem: Problem, others: Sequence[str], seconds: float, peak: float) -> Race:
     """Races jaxrnn against the contenders named in `others`, for about `seconds`."""
-    with machine.precision(problem.dtype):
+    with machine.precision(problem.dtype, problem.tf32):
         entries = contenders.entries([OURS, *others], problem)
         expected, checks = None, []
         for entry in entries:
-            start = time.perf_counter()
-            result = entry.call()
-            first_call = time.perf_counter() - start
-            answer = entry.read(result)
+            answer, first_call, peak_bytes = first_answer(entry)
             expected = answer if expected is None else expected
-            error, place = distance(expected, answer)
-            if error > TOLERANCE[problem.dtype]:
-                raise Disagreement(f"{entry.column} ({entry.variant}) differs from {OURS} by {error:.1e} in {place}")
-            checks.append((first_call, error))
-            for _ in range(entry.warm_ups):
-                entry.call()
+            checks.append((first_call, agreement(problem, entry.column, entry.variant, expected, answer), peak_bytes))
         rounds = timing.rounds(entries, seconds)
     times = [
         Time(entry.column, entry.variant, statistics.median_low(turns), turns, *check)

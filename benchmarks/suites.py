@@ -41,6 +41,8 @@ WIDE = [
     (1, 50, 1024, 80),
     (48, 16, 1024, 256),
 ]
+TARGET = [(16, 512, 64, 64), (64, 512, 256, 256), (64, 512, 512, 512), (32, 1024, 128, 128)]
+TARGET_PRECISIONS = [("bfloat16", False), ("float32", False), ("float32", True)]
 TINY = [("elman", 3), ("gru", 8), ("lstm", 16)]
 CUSTOM_SHAPES = [(4, 200, 64, 64), (32, 100, 128, 128)]
 CUSTOM_CELLS: list[tuple[Any, str]] = [
@@ -95,6 +97,15 @@ def problems(suite: str, dtype: str, sentence_lengths: list[int]) -> Iterator[Pr
             for cell, width in ("gru", 64), ("lstm", 128), ("lstm", 512):
                 yield Step(cell, width, "in jit", dtype)
                 yield Step(cell, width, "outside jit", dtype)
+
+
+def target() -> Iterator[Recurrence]:
+    """Shapes and precisions change together, so that a run that is cut short has met some of each."""
+    # Their numbers have no common factor, so every pair comes once.
+    pairs = zip(TARGET * len(TARGET_PRECISIONS), TARGET_PRECISIONS * len(TARGET), strict=True)
+    for shape, (dtype, tf32) in pairs:
+        yield from (Recurrence(cell, *shape, dtype=dtype, tf32=tf32) for cell in ("lstm", "gru"))
+        yield Recurrence("peephole_lstm", *shape, dtype=dtype, author="user", tf32=tf32)
 
 
 def _both_passes(cell: str, shapes: Sequence[Shape], dtype: str) -> Iterator[Recurrence]:

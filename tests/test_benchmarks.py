@@ -129,7 +129,7 @@ def test_the_peak_is_plausible():
 
 
 def test_peak_memory_counts_what_was_freed_again():
-    growth = footprint.watch_memory("jaxrnn")
+    growth = footprint.watch_memory()
     np.ones(10**8, np.uint8)
     if (peak_bytes := growth()) is None:
         pytest.skip("this system cannot reset a process's peak memory")

@@ -16,6 +16,8 @@ PEERS = ("torch", "torch-compile", "flax", "lax", "onnxruntime")
 _SOURCES = {
     OURS: ("ours", "entries", ()),
     "scan": ("ours", "scan_entries", ()),
+    "graphs": ("ours", "graph_entries", ()),
+    "kernel": ("ours", "kernel_entries", ()),
     "checkpoint": ("ours", "checkpoint_entries", ()),
     "torch": ("pytorch", "entries", ("torch",)),
     "torch-compile": ("pytorch", "compiled_entries", ("torch",)),

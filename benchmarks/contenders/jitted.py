@@ -40,7 +40,14 @@ def unrolls(problem: Recurrence) -> tuple[int, ...]:
     return (1, 8) if jax.default_backend() != "cpu" or problem.batch * problem.width <= 64 else (1,)
 
 
-def recurrence(column: str, variant: str, problem: Recurrence, model: Model, time_major: bool = True) -> Entry:
+def recurrence(
+    column: str,
+    variant: str,
+    problem: Recurrence,
+    model: Model,
+    time_major: bool = True,
+    compiler_options: dict[str, Any] | None = None,
+) -> Entry:
     """`model.apply(params, xs, resets)` returns the outputs."""
 
     def arrange(array: np.ndarray) -> np.ndarray:
@@ -63,7 +70,7 @@ def recurrence(column: str, variant: str, problem: Recurrence, model: Model, tim
         function = jax.vmap(function, (0, None, None))
     resets = problem.resets if time_major or problem.resets is None else problem.resets.T
     arguments = on_device((model.params, arrange(problem.xs), resets), problem.dtype)
-    return _entry(column, variant, jax.jit(function), arguments, read)
+    return _entry(column, variant, jax.jit(function, compiler_options=compiler_options), arguments, read)
 
 
 def step(column: str, variant: str, problem: Step, function: Callable[..., Any], params: Any, state: Any) -> Entry:
@@ -103,7 +110,7 @@ def training(column: str, variant: str, problem: Training, model: Model, state: 
         moment = jax.device_get(optax.tree_utils.tree_get(carry[1], "mu"))
         return {"losses": np.stack(jax.device_get(losses)), "weights": model.export(moment)}
 
-    return Entry(column, variant, call, read, lambda: [update.lower(carry, batch).compile() for batch in batches])
+    return _compiling(column, variant, call, read, lambda: [update.lower(carry, batch).compile() for batch in batches])
 
 
 def head_loss(params: Any, features: jax.Array, batch: Batch) -> jax.Array:
@@ -125,4 +132,17 @@ def _entry(column: str, variant: str, function: Any, arguments: tuple[Any, ...],
     def call() -> Any:
         return jax.block_until_ready(function(*arguments))
 
-    return Entry(column, variant, call, read, lambda: function.lower(*arguments).compile())
+    return _compiling(column, variant, call, read, lambda: [function.lower(*arguments).compile()])
+
+
+def _compiling(
+    column: str, variant: str, call: Callable[[], Any], read: Callable[[Any], Any], programs: Callable[[], list[Any]]
+) -> Entry:
+    def peak_bytes() -> int | None:
+        """From XLA's plan of its buffers. The allocator's own peak cannot be reset, and counts autotuning."""
+        if jax.default_backend() == "cpu":
+            return None
+        plans = [program.memory_analysis() for program in programs()]
+        return max(plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes for plan in plans)
+
+    return Entry(column, variant, call, read, programs, peak_bytes=peak_bytes)

@@ -33,6 +33,17 @@ def scan_entries(problem: Problem) -> Iterator[Entry]:
         yield _entry("scan", problem, time_major=True, backend="scan")
 
 
+def graph_entries(problem: Problem) -> Iterator[Entry]:
+    if isinstance(problem, Recurrence):
+        wrapped = _AUTHORS[problem.author](problem)
+        yield _recurrence("graphs", problem, wrapped, {"time_major": True}, jaxrnn.cuda_graph_options())
+
+
+def kernel_entries(problem: Problem) -> Iterator[Entry]:
+    if not isinstance(problem, Step):
+        yield _entry("kernel", problem, time_major=True, backend="kernel")
+
+
 def checkpoint_entries(problem: Problem) -> Iterator[Entry]:
     if not isinstance(problem, Step):
         yield _entry("checkpoint", problem, time_major=True, checkpoint=True)
@@ -105,14 +116,21 @@ def _wrap(
 _AUTHORS = {None: _built_in, "user": _by_user, "flax": _by_flax, "equinox": _by_equinox}
 
 
-def _recurrence(column: str, problem: Recurrence, wrapped: Wrapped, options: dict[str, Any]) -> Entry:
+def _recurrence(
+    column: str,
+    problem: Recurrence,
+    wrapped: Wrapped,
+    options: dict[str, Any],
+    compiler_options: dict[str, Any] | None = None,
+) -> Entry:
     def apply(cell: jaxrnn.Cell, xs: jax.Array, resets: jax.Array | None) -> jax.Array:
         if problem.mode == "encode":
             return jaxrnn.encode(cell, xs, **options)
         return jaxrnn.scan(cell, xs, resets=resets, **options)[1]
 
     (cell, export), time_major = wrapped, options["time_major"]
-    return jitted.recurrence(column, _LAYOUTS[time_major], problem, jitted.Model(cell, apply, export), time_major)
+    model = jitted.Model(cell, apply, export)
+    return jitted.recurrence(column, _LAYOUTS[time_major], problem, model, time_major, compiler_options)
 
 
 def _step(problem: Step) -> Entry:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,16 +24,19 @@ COLUMN = "torch"
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 torch.set_num_threads(machine.cores())
-if DEVICE == "cuda":
-    # float32 means float32 for every contender.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def supports(platform: str) -> bool:
     return platform == "cpu" or (platform == "gpu" and torch.cuda.is_available())
 
 
+def _set_precision(problem: Problem) -> None:
+    """By default cuDNN takes TF32 and a matmul does not."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.tf32
+
+
 def entries(problem: Problem) -> Iterator[Entry]:
+    _set_precision(problem)
     match problem:
         case Training():
             for variant, call, read in torch_training.variants(problem, DEVICE):
@@ -42,6 +46,9 @@ def entries(problem: Problem) -> Iterator[Entry]:
         case Recurrence(mapped=None):
             if problem.cell in BUILT_IN:
                 yield _fused(problem)
+                if DEVICE == "cuda" and problem.dtype == "bfloat16":  # cuDNN has faster algorithms for float16
+                    half = _fused(dataclasses.replace(problem, dtype="float16"))
+                    yield half._replace(variant=f"{half.variant}, float16")
             if _needs_loop(problem):
                 with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but often fastest
                     scripted = torch.jit.script(torch_cells.loop(torch_cells.STEPS[problem.cell]))
@@ -54,6 +61,7 @@ def entries(problem: Problem) -> Iterator[Entry]:
 def compiled_entries(problem: Problem) -> Iterator[Entry]:
     """Compiles the step alone, since `torch.compile` would unroll the loop and take minutes over it."""
     if isinstance(problem, Recurrence) and _needs_loop(problem):
+        _set_precision(problem)
         torch.compiler.reset()
         step = torch.compile(torch_cells.STEPS[problem.cell], dynamic=False)
         yield _looped("torch-compile", "compiled step", problem, torch_cells.loop(step))
@@ -73,7 +81,15 @@ def _entry(column: str, variant: str, call: Callable[[], Any], read: Callable[[A
         torch.cuda.synchronize()
         return result
 
-    return Entry(column, variant, synchronised if DEVICE == "cuda" else call, read)
+    def peak_bytes() -> int:
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        synchronised()
+        return torch.cuda.max_memory_allocated() - held
+
+    if DEVICE == "cpu":
+        return Entry(column, variant, call, read)
+    return Entry(column, variant, synchronised, read, peak_bytes=peak_bytes)
 
 
 def _recurrence(
@@ -108,9 +124,11 @@ def _layer(problem: Recurrence | Step, weights: Arrays) -> torch.nn.RNNBase:
 
 def _fused(problem: Recurrence) -> Entry:
     layer = _layer(problem, problem.weights)
+    variant = "cuDNN" if torch_cells.uses_cudnn(layer) else "fused"
+    layer.train(problem.mode == "gradient")  # in training mode, cuDNN saves for a gradient whether or not one follows
     rest = torch_cells.trained(layer), functools.partial(torch_cells.from_torch_order, problem.cell)
     if problem.resets is None:
-        return _recurrence(COLUMN, "fused", problem, lambda xs: layer(xs)[0], *rest)
+        return _recurrence(COLUMN, variant, problem, lambda xs: layer(xs)[0], *rest)
 
     # Each piece between two resets is a row of a packed batch. Working out the order is not timed.
     places = np.arange(problem.steps * problem.batch).reshape(problem.steps, problem.batch)

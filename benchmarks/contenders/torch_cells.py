@@ -1,5 +1,6 @@
 """The cells in torch: its fused layers with given weights, and loops over the equations for everything else."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -40,7 +41,20 @@ def fused(cell: str, layers: list[list[Arrays]], device: str, dtype: torch.dtype
         parameter.data.copy_(torch.tensor(array))
         # The other libraries have one bias, and training a second would make this another model.
         parameter.requires_grad_(cell == "gru" or not name.startswith("bias_hh"))
+    if dtype == torch.bfloat16 and uses_cudnn(module):
+        # torch gives this type to cuDNN but does not flatten it, and would then gather the weights at every call.
+        torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(dtype)
+        module.flatten_parameters()
     return module
+
+
+def uses_cudnn(module: torch.nn.RNNBase) -> bool:
+    """Goes by what a call records for its gradient, since torch falls back on its own kernels without a word."""
+    weight = next(module.parameters())
+    if not weight.is_cuda:
+        return False
+    with warnings.catch_warnings(action="ignore"):  # about weights that are not flat yet
+        return "Cudnn" in module(weight.new_zeros(2, 1, module.input_size))[0].grad_fn.name()
 
 
 def trained(module: torch.nn.Module) -> list[Tensor]:
