@@ -18,7 +18,7 @@ from random_cells import SOAK
 from support import assert_close, drawn, normal, total
 
 import jaxrnn
-from jaxrnn.backends.cpu import division, engine, maths, target, threads
+from jaxrnn.backends.cpu import division, engine, maths, target, teams
 from jaxrnn.backends.cpu.builder import ADDRESS, INT, define
 from jaxrnn.backends.cpu.division import Division
 
@@ -92,7 +92,7 @@ def test_a_thread_that_waits_long_sleeps():
                 call_python(code, count_sleeps)
             return count.value <= awake + naps
 
-        threads.wait_while(code, is_waiting)
+        teams.wait_while(code, is_waiting)
     ctypes.CFUNCTYPE(None)(engine.load(module, target.host(), "test_waiting"))()
     assert sleeps[-1] - sleeps[0] >= naps / 2  # a nap that is over before the thread has left its core does not count
 

@@ -1,6 +1,7 @@
 """The kernel's vector functions against wider arithmetic, over the whole range of each type."""
 
 import dataclasses
+import itertools
 import platform
 
 import jax
@@ -25,6 +26,12 @@ FUNCTIONS = {
 }
 
 
+def limit(name):
+    """Without a fused multiply-add, tanh loses one place more."""
+    is_unfused = platform.machine() == "x86_64" and "+fma" not in target.host().features.split(",")
+    return FUNCTIONS[name][2] + (name == "tanh" and is_unfused)
+
+
 def on_the_kernel(function, values):
     """`function(values)`, computed from the state so that it cannot leave the loop."""
     cell = jaxrnn.as_cell(lambda _, state, x: (function(state), ()), (), lambda _: jnp.zeros(64, values.dtype))
@@ -47,13 +54,13 @@ def samples(dtype):
 def test_accuracy(name, dtype):
     if np.finfo(np.longdouble).eps >= np.finfo(dtype).eps:
         pytest.skip("this platform has no wider type to compare with")
-    function, exact, limit = FUNCTIONS[name]
+    function, exact, _ = FUNCTIONS[name]
     with np.errstate(all="ignore"):
         x = samples(dtype)
         actual, wide = on_the_kernel(function, x), exact(x.astype(np.longdouble))
         rounded, tiny = wide.astype(dtype), np.finfo(dtype).tiny
         regular = np.isfinite(rounded) & (np.abs(rounded) >= 2 * tiny)
-        assert (np.abs(actual - wide) / np.spacing(np.abs(rounded)))[regular].max() <= limit
+        assert (np.abs(actual - wide) / np.spacing(np.abs(rounded)))[regular].max() <= limit(name)
         np.testing.assert_allclose(actual[~regular], rounded[~regular], rtol=0, atol=2 * tiny)
         np.testing.assert_array_equal(np.signbit(actual[rounded == 0]), np.signbit(rounded[rounded == 0]))
 
@@ -82,21 +89,15 @@ def sweep(name, stride):
 
 
 @pytest.mark.float64
-@pytest.mark.parametrize("name", [*FUNCTIONS] * SOAK)
-def test_every_float32(name):
-    error, size = sweep(name, 1)
-    assert error <= FUNCTIONS[name][2]
-    assert size == 1 or name not in ("tanh", "logistic")
-
-
-@pytest.mark.float64
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the processor named is x86")
-@pytest.mark.parametrize("name", [*FUNCTIONS] * SOAK)
-def test_every_61st_float32_without_fused_multiply_add(name, monkeypatch):
-    processor = dataclasses.replace(target.host(), cpu="x86-64", features="", vector_bytes=16, registers=16)
-    monkeypatch.setattr(target, "host", lambda: processor)
-    error, size = sweep(name, 61)
-    assert error <= FUNCTIONS[name][2] + (name == "tanh")
+@pytest.mark.parametrize(("name", "is_oldest_x86"), [*itertools.product(FUNCTIONS, [False, True])] * SOAK)
+def test_every_float32_and_every_61st_on_the_oldest_x86(name, is_oldest_x86, monkeypatch):
+    if is_oldest_x86:
+        if platform.machine() != "x86_64":
+            pytest.skip("the processor named is x86")
+        processor = dataclasses.replace(target.host(), cpu="x86-64", features="", vector_bytes=16, registers=16)
+        monkeypatch.setattr(target, "host", lambda: processor)
+    error, size = sweep(name, 61 if is_oldest_x86 else 1)
+    assert error <= limit(name)
     assert size == 1 or name not in ("tanh", "logistic")
 
 

@@ -17,11 +17,6 @@ def scalar_type(kind: ir.Type) -> ir.Type:
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
-def like(kind: ir.Type, scalar: ir.Type) -> ir.Type:
-    """`scalar`, with as many lanes as `kind`."""
-    return ir.VectorType(scalar, kind.count) if isinstance(kind, ir.VectorType) else scalar
-
-
 def _binary(integer: str, floating: str = "", swapped: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         operands = self.ir, self.code.value(other, self.type).ir
@@ -56,7 +51,7 @@ class Value:
     __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swapped=True)
     __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swapped=True)
     __floordiv__, __mod__ = _binary("sdiv"), _binary("srem", "frem")
-    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
+    __and__, __or__ = _binary("and_"), _binary("or_")
     __lshift__, __rshift__ = _binary("shl"), _binary("ashr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
@@ -82,7 +77,8 @@ class Value:
         return (self < limit).choose(limit, self)
 
     def cast(self, instruction: str, scalar: ir.Type) -> Value:
-        return Value(self.code, getattr(self.code.ir, instruction)(self.ir, like(self.type, scalar)))
+        kind = ir.VectorType(scalar, self.type.count) if isinstance(self.type, ir.VectorType) else scalar
+        return Value(self.code, getattr(self.code.ir, instruction)(self.ir, kind))
 
     def splat(self, lanes: int) -> Value:
         builder, kind = self.code.ir, ir.VectorType(self.type, lanes)

@@ -41,11 +41,8 @@ def divide(program: Program, lanes: int, groups: int, batch: int, steps: int, co
         workers = min(cores, groups * parts * team)
         blocks, rows = _blocks(batch, parts)
         waves = -(-groups * parts * team // workers)
-        return (
-            waves * (blocks * steps * costs.round(rows, team, relays) + costs.task)
-            + costs.task * parts
-            + WAKING * (workers > 1)
-        )
+        task = blocks * steps * costs.round(rows, team, relays) + costs.task
+        return waves * task + costs.task * parts + WAKING * (workers > 1)
 
     options = [
         (parts, team, relays)

@@ -13,7 +13,8 @@ from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, FLOATS, INT, INT32, Code,
 from jaxrnn.backends.cpu.program import COUNTS, LIVE, ORDER, SIZES, Buffer, Matmul, Place, Program, Stage, Total
 from jaxrnn.backends.cpu.relay import Relay
 from jaxrnn.backends.cpu.target import LINE, Target
-from jaxrnn.backends.cpu.threads import Array, Seat, Sizes
+from jaxrnn.backends.cpu.teams import Seat
+from jaxrnn.backends.cpu.threads import Array, Sizes
 
 BAND = 144  # rows of a total taken at once, so that their left factor stays in the cache
 
@@ -85,9 +86,9 @@ class _Task:
                     self.copy(self.scratch[state] + row * self.pitch(state), self.by_row(start, order[row]), state)
             self.chunks(before)
             with code.loop(self.schedule.rows) as row:
+                last = self.states(counts[row])
                 for _, state, final in program.states:
-                    last = self.states(counts[row])[state]
-                    self.copy(self.by_row(final, order[row]), last + row * self.pitch(state), state)
+                    self.copy(self.by_row(final, order[row]), last[state] + row * self.pitch(state), state)
             for output in program.outputs:
                 self.call("clear_masked", self.schedule, self.bases[output.index], output.width * program.itemsize)
 

@@ -38,16 +38,10 @@ FORMATS = {
 }
 LN2 = math.log(2)
 LN2_HIGH, LN2_LOW = 355 / 512, -2.1219444005469058277e-4  # the high part times an exponent is exact
-EXP_SERIES = tuple(1 / math.factorial(k + 2) for k in range(16))  # (exp(r) - 1 - r) / r^2
-COTH_SERIES = (
-    1 / 3,
-    -1 / 45,
-    2 / 945,
-    -1 / 4725,
-    2 / 93555,
-    -1382 / 638512875,
-    4 / 18243225,
-)  # (r coth(r) - 1) / r^2, in r^2
+
+# The Taylor series of (exp(r) - 1 - r) / r^2 in r, and of (r coth(r) - 1) / r^2 in r^2.
+EXP_SERIES = tuple(1 / math.factorial(k + 2) for k in range(16))
+COTH_SERIES = 1 / 3, -1 / 45, 2 / 945, -1 / 4725, 2 / 93555, -1382 / 638512875, 4 / 18243225
 
 
 def _format(x: Value) -> Format:

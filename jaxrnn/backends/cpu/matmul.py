@@ -9,9 +9,9 @@ from ctypes import c_int64, c_void_p
 
 from llvmlite import ir
 
-from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, Code, Pointer, Record, Value, define, structure
+from jaxrnn.backends.cpu.builder import ADDRESS, FLOATS, INT, Code, Pointer, Record, Value, Variable, define, structure
 from jaxrnn.backends.cpu.target import LINE, Target
-from jaxrnn.backends.cpu.threads import Seat
+from jaxrnn.backends.cpu.teams import Seat
 
 PANEL = 2
 TALLEST, WIDTHS = 6, (1, 2, 4, 8)  # a tile's rows, and its columns in vectors
@@ -113,22 +113,14 @@ def _emit_share(code: Code, tiles: Pointer, limits: Pointer, target: Target, ite
                 out = c + (row.value * product.c_row + column.value // PANEL * product.c_panel)
                 function = tiles[(size - 1) * len(WIDTHS) + order.value]
                 ahead = width // PANEL * product.b_panel + is_packed.choose(tile * deep * pace.value, 0)
-                code.call(
-                    function,
-                    product,
-                    left,
-                    right,
-                    out,
-                    deep,
-                    adds,
-                    is_last.choose(0, ahead),
-                    is_last.choose(0, pace.value),
-                )
+                fetching = is_last.choose(0, ahead), is_last.choose(0, pace.value)
+                code.call(function, product, left, right, out, deep, adds, *fetching)
                 row.value += size
             column.value += width
 
 
 def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, height: int, width: int) -> ir.Function:
+    """`tile(product, a, b, c, depth, adds, ahead, pace)`. At each k it prefetches b from `ahead + k * pace` on."""
     with define(module, name, ADDRESS, ADDRESS, ADDRESS, ADDRESS, INT, INT, INT, INT) as code:
         product, lanes = Record(code.arguments[0], Product), target.lanes(itemsize)
         a, b, c = (address.to(FLOATS[itemsize]) for address in code.arguments[1:4])
@@ -148,7 +140,7 @@ def _emit_tile(module: ir.Module, name: str, target: Target, itemsize: int, heig
         zero = code.value(0.0, ir.VectorType(FLOATS[itemsize], lanes))
         sets = [{cell: code.variable(zero) for cell in cells} for _ in range(min(4, max(1, IN_FLIGHT // len(cells))))]
 
-        def accumulate(k: Value, sums: dict) -> None:
+        def accumulate(k: Value, sums: dict[tuple[int, int], Variable]) -> None:
             lefts: dict[int, Value] = {}
             rights: dict[int, Value] = {}
             for row, v in cells if height > width else sorted(cells, key=lambda cell: cell[1]):

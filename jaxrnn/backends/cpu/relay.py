@@ -11,7 +11,7 @@ from ctypes import c_int64, c_void_p
 from llvmlite import ir
 
 from jaxrnn.backends.cpu.builder import ADDRESS, INT, Code, Record, Value, define, structure
-from jaxrnn.backends.cpu.threads import Padding, wait_while
+from jaxrnn.backends.cpu.teams import Padding, wait_while
 
 SLICE = 24  # slots
 

@@ -2,98 +2,43 @@
 
 Whoever is free claims the next task, the calling thread included, and nobody waits for a thread that has not
 started, so a busy pool cannot deadlock a call. What a task computes never depends on who runs it.
-
-With more cores than rows, a task has a team: its leader runs the loop and offers a share of each large
-matmul to every seat. The leader takes back any share that nobody has claimed.
 """
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_void_p
 
 from llvmlite import ir
 
-from jaxrnn.backends.cpu import ffi
+from jaxrnn.backends.cpu import ffi, teams
 from jaxrnn.backends.cpu.builder import ADDRESS, BYTE, INT, INT32, Code, Record, Value, define, structure
-from jaxrnn.backends.cpu.target import LINE
+from jaxrnn.backends.cpu.teams import CLOSED, Padding, Seat, wait_while
 
-# A call's first operand. `launch.Division` says what they mean.
+# A call's first operand. `division.Division` says what those from `parts` to `relays` mean.
 SIZES = "groups parts blocks rows capacity workers team relays steps row_stride time_stride reverse masked".split()  # noqa: SIM905
 Sizes = structure("Sizes", **dict.fromkeys(SIZES, c_int32))
 
 # Every buffer leads with an axis of groups, tasks or workers; `stride` is 0 if they all share one entry.
 Array = structure("Array", data=c_void_p, stride=c_int64)
-Padding = c_int64 * (2 * LINE // 8)  # keeps what two threads write out of each other's cache lines
-Seat = structure(
-    "Seat",
-    offered=c_int64,
-    work=c_void_p,
-    request=c_void_p,
-    size=c_int64,
-    gap=Padding,
-    claimed=c_int64,
-    done=c_int64,
-    end=Padding,
-)
 Job = structure(
     "Job", kernel=c_void_p, arrays=c_void_p, seats=c_void_p, tasks=c_int64, team=c_int64,
     claimed=c_int64, done=c_int64, started=c_int64, owners=c_int64, end=Padding,
 )  # fmt: skip
 
-CLOSED = -1  # offered by a leader that has finished
-SPINS, YIELDS, NAP_MICROSECONDS = 2000, 2000, 50
 HUGE_PAGE, ADVISE_HUGE_PAGES = 2**21, 14
 
 
 def emit(module: ir.Module, prefix: str) -> None:
-    """Defines `run(frame, kernel)`, which calls `kernel(arrays, task, worker, team)`, `offer` and `collect`."""
-    _emit_sharing(module, prefix)
+    """Defines `run(frame, kernel)`, which calls `kernel(arrays, task, worker, team)`, and the functions of teams."""
+    teams.emit(module, prefix)
     _emit_work(module, prefix)
     _emit_run(module, prefix)
 
 
-def wait_while(code: Code, condition: Callable[[], Value]) -> None:
-    tries = code.variable(0)
-    with code.repeat(condition):
-        tries.value += 1
-        with code.when(tries.value > SPINS):
-            code.call("sched_yield", result=INT32)
-        with code.when(tries.value > SPINS + YIELDS):
-            code.call("usleep", INT32(NAP_MICROSECONDS), result=INT32)
-
-
-def _emit_sharing(module: ir.Module, prefix: str) -> None:
-    def take(code: Code, leader: Record, index: Value, offer: Value) -> None:
-        with code.when(leader[index].field("claimed").atomic("max", offer) < offer):
-            code.call(leader.work, leader.request, index, leader.size)
-            leader[index].field("done").atomic("xchg", offer)
-
-    # offer(team, work, request) asks for work(request, index, size) for each index from 1; collect(team) sees to it.
-    with define(module, f"{prefix}offer", ADDRESS, ADDRESS, ADDRESS) as code:
-        team, work, request = code.arguments
-        Record(team, Seat).set(work=work, request=request).field("offered").atomic("add", 1)
-
-    with define(module, f"{prefix}collect", ADDRESS) as code:
-        leader = Record(code.arguments[0], Seat)
-        offer = leader.offered
-        with code.loop(leader.size, start=1) as index:
-            take(code, leader, index, offer)
-        with code.loop(leader.size, start=1) as index:
-            wait_while(code, lambda: leader[index].field("done").acquire() != offer)
-
-    with define(module, f"{prefix}sit", ADDRESS, INT) as code:
-        leader, index = Record(code.arguments[0], Seat), code.arguments[1]
-        seen = code.variable(0)
-        with code.repeat(lambda: seen.value != CLOSED):
-            wait_while(code, lambda: leader.field("offered").acquire() == seen.value)
-            seen.value = leader.field("offered").acquire()
-            take(code, leader, index, seen.value)
-
-
 def _emit_work(module: ir.Module, prefix: str) -> None:
+    # Each seat of a team counts as a task. Its leader comes first, so nobody sits before the leader has started.
     with define(module, f"{prefix}work", ADDRESS) as code:
         job = Record(code.arguments[0], Job)
         worker, task = job.field("started").atomic("add", 1), code.variable(0)
