@@ -16,6 +16,7 @@ from jaxrnn.backends.cpu import maths, values
 from jaxrnn.backends.cpu.program import Node, Unsupported, constant
 from jaxrnn.backends.cpu.stage import StageBuilder
 from jaxrnn.backends.cpu.values import Value
+from jaxrnn.plan import equations as eq
 from jaxrnn.plan import layouts
 
 Rule = Callable[[StageBuilder, JaxprEqn, list[Value]], list[Value]]
@@ -31,6 +32,8 @@ def check(equation: JaxprEqn) -> None:
         raise Unsupported(f"has no {name}")
     if name == "dot_general" and equation.outvars[0].aval.dtype == bool:
         raise Unsupported("has no matmul of booleans")
+    if isinstance(algorithm := equation.params.get("precision"), jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        raise Unsupported(f"has no matmul by the algorithm {algorithm}")
     if not _handles_bits(equation):
         for atom in atoms:
             if atom.aval.dtype not in TYPES:
@@ -43,6 +46,8 @@ def check(equation: JaxprEqn) -> None:
 def _handles_bits(equation: JaxprEqn) -> bool:
     """Whether this is part of clearing a float's low bits, which JAX's exact GELU does."""
     name, last, result = equation.primitive.name, equation.invars[-1:], equation.outvars[0].aval
+    if not eq.variables(equation.invars):  # an integer literal would be read as its value, not as its bits
+        return False
     if name == "bitcast_convert_type":
         return {last[0].aval.dtype.name, result.dtype.name} in ({"float32", "int32"}, {"float64", "int64"})
     return name == "and" and result.dtype.kind == "i" and isinstance(last[0], Literal)

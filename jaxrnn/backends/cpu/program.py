@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -65,6 +66,7 @@ class Node:
     """
 
     _all: ClassVar[weakref.WeakValueDictionary[Any, Node]] = weakref.WeakValueDictionary()
+    _lock: ClassVar[threading.Lock] = threading.Lock()  # so that a program does not depend on threads' timing
     name: str
     operands: tuple[Node, ...]
     attribute: Any
@@ -76,7 +78,8 @@ class Node:
         node.name, node.operands, node.attribute = name, operands, attribute
         node.depth = 1 + max((operand.depth for operand in operands), default=0)
         node.is_uniform = attribute.inner == 0 if name == "load" else all(operand.is_uniform for operand in operands)
-        return cls._all.setdefault((name, operands, attribute), node)
+        with cls._lock:
+            return cls._all.setdefault((name, operands, attribute), node)
 
 
 def load(access: Access) -> Node:
@@ -171,6 +174,11 @@ class Program(NamedTuple):
     after: Stage
     totals: tuple[Total, ...]
     scratch_index: int
+
+    def size(self) -> int:
+        """The nodes of all passes, which is what the time to compile follows."""
+        passes = [item for item in (*self.before, *self.during, *self.after) if isinstance(item, Pass)]
+        return sum(len(nodes(store.node for store in item.stores)) for item in passes)
 
     def scratch_width(self, *places: Place) -> int:
         """Elements of scratch for each row of a round, or for each slot of a chunk."""

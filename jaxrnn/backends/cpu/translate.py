@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable
 
 import jax.numpy as jnp
@@ -34,7 +35,10 @@ from jaxrnn.plan.dots import WeightDot, as_weight_dot
 from jaxrnn.plan.equations import Atom, Equations
 from jaxrnn.plan.loop import Loop
 
-MOST_EQUATIONS = 2000  # more take too long to compile
+MOST_EQUATIONS, MOST_NODES = 2000, 6000  # more take too long to compile
+
+# Lowering first asks whether a loop has a program, and then asks for the program.
+_programs: weakref.WeakKeyDictionary[Loop, dict[int, Program]] = weakref.WeakKeyDictionary()
 
 
 def _is_outer_product(equation: JaxprEqn) -> bool:
@@ -44,6 +48,17 @@ def _is_outer_product(equation: JaxprEqn) -> bool:
 
 def translate(loop: Loop, inline_up_to: int = 0) -> Program:
     """Raises `Unsupported`. A recurrent matmul of up to `inline_up_to` weights is written out as an expression."""
+    known = _programs.setdefault(loop, {})
+    if inline_up_to not in known:
+        program = _Translation(_checked(loop), inline_up_to).program()
+        if (size := program.size()) > MOST_NODES:
+            raise Unsupported(f"takes up to {MOST_NODES} vector operations a step, and this one needs {size}")
+        known[inline_up_to] = program
+    return known[inline_up_to]
+
+
+def _checked(loop: Loop) -> Loop:
+    """`loop` with no calls left in it, once it is known to have only what a kernel has."""
     equations, writes = eq.inline(loop.equations, loop.writes.flat(), eq.ALL_CALLS, None)
     if len(equations) > MOST_EQUATIONS:
         raise Unsupported(f"takes up to {MOST_EQUATIONS} operations a step, and this one has {len(equations)}")
@@ -52,8 +67,7 @@ def translate(loop: Loop, inline_up_to: int = 0) -> Program:
     for atom in *loop.reads.flat(), *writes:
         if atom.aval.dtype not in operations.TYPES or atom.aval.size == 0:
             raise Unsupported(f"cannot carry a value of type {atom.aval.str_short()}")
-    loop = loop.replace(equations=equations, writes=loop.results(writes))
-    return _Translation(loop, inline_up_to).program()
+    return loop.replace(equations=equations, writes=loop.results(writes))
 
 
 class _Translation:
