@@ -57,7 +57,11 @@ class Derivative:
         )
         linear = *backward.reads.weights[len(operands.weights) :], *backward.reads.state
         linear += backward.reads.inputs[len(operands.inputs) + len(outputs) :]
-        pruned, arrays = zeros.skipped(backward, arrays, linear)
+        pruned, arrays, is_complete = zeros.skipped(backward, arrays, linear)
+        if not is_complete and (smaller := _without_unused_results(loop, cotangents)):
+            plan = differentiate(smaller, self.varied)  # it saves other values, so its forward loop has to run
+            given = (tuple(c for c in group if c is not None) for group in cotangents[1:])
+            return plan.pull_back(operands, run(plan.forward, operands).outputs, Results(cotangents.state, *given), run)
         results = run(pruned, arrays)
         sums = {var: eq.zeros(var) for var in backward.writes.totals if var not in pruned.writes.totals}
         sums |= dict(zip(pruned.writes.totals, results.totals, strict=True))
@@ -105,6 +109,15 @@ def differentiate(loop: Loop, varied: Operands) -> Derivative:
         reverse=not loop.reverse,
     )
     return Derivative(loop, varied, forward, backward, deferred, pulled.weights)
+
+
+def _without_unused_results(loop: Loop, cotangents: Results) -> Loop | None:
+    """`loop` with only the work that the results with a cotangent need, if that is less. Other state is just held."""
+    used = spread((c is not None for c in cotangents.flat()), map(eq.is_inexact, loop.writes.flat()), False)
+    pruned, _, kept = loop.pruned(used)
+    state = zip(kept.state, loop.writes.state, loop.reads.state, strict=True)
+    writes = pruned.writes._replace(state=tuple(new if is_kept else old for is_kept, new, old in state))
+    return None if writes == loop.writes else loop.replace(equations=pruned.equations, writes=writes)
 
 
 def _trace_both_ways(loop: Loop, varied: Operands) -> eq.Traced:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +71,11 @@ class Loop:
     def bound(self, operands: Operands) -> dict[Var, Any]:
         """Each variable that the step reads, with its array."""
         return dict(zip(self.reads.flat(), operands._replace(live=None).flat(), strict=True))
+
+    def fed_by(self, values: Collection[Var]) -> set[Var]:
+        """The parts of the state as which a next step reads any of `values`."""
+        pairs = zip(self.reads.state, self.writes.state, strict=True)
+        return {old for old, new in pairs if isinstance(new, Var) and new in values and self.steps != 1}
 
     def pruned(self, used: Sequence[bool]) -> tuple[Loop, Operands, Results]:
         """The loop that computes the `used` results, with flags for the operands and results that it keeps."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -13,26 +15,17 @@ from jax.extend.core import JaxprEqn, Var
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands
 
+# These pass no derivative on, or may not.
+OPAQUE = {"stop_gradient", "floor", "ceil", "round", "sign", "cond", "scan", "while"}
+
 
 def merged(loop: Loop, operands: Operands) -> tuple[Loop, Operands]:
     """`loop` with each such family as one matmul and a split. Weights that it no longer reads are left in place."""
     weights = dict(zip(loop.reads.weights, operands.weights, strict=True))
-    recurrent = eq.written_by(eq.needed(loop.equations, loop.writes.state))
-    families: dict[Any, list[tuple[JaxprEqn, jax.Array]]] = collections.defaultdict(list)
-    for dot in loop.equations:
-        if dot.primitive.name == "dot_general" and sorted(atom.aval.ndim for atom in dot.invars) == [1, 2]:
-            side = dot.invars[1].aval.ndim - 1
-            vector, weight, axes = dot.invars[1 - side], dot.invars[side], dot.params["dimension_numbers"][0][side]
-            if weight in weights and axes:
-                # What only the outputs need may yet leave the loop, so it joins only its like.
-                kind = vector, side, axes, weight.aval.dtype, dot.outvars[0].aval.dtype, dot.params["precision"]
-                families[*kind, dot.outvars[0] in recurrent].append((dot, weights[weight]))
-
     replacements: dict[int, eq.Equations] = {}
-    for (vector, side, (axis,), *_), family in families.items():
-        if len(family) > 1:
-            dots, matrices = zip(*family, strict=True)
-            matrix = jnp.concatenate(matrices, axis=1 - axis)
+    for (vector, side, axis, *_), alike in _grouped(loop.equations, functools.partial(_form, weights)):
+        for _, dots in _grouped(alike, functools.partial(_fate, loop)):
+            matrix = jnp.concatenate([weights[dot.invars[side]] for dot in dots], axis=1 - axis)
             weight, equations = _one_matmul(dots, vector, jax.typeof(matrix), side)
             weights[weight] = matrix
             replacements |= dict.fromkeys(map(id, dots), ()) | {id(dots[0]): equations}
@@ -41,7 +34,53 @@ def merged(loop: Loop, operands: Operands) -> tuple[Loop, Operands]:
     return loop, operands._replace(weights=tuple(weights.values()))
 
 
-def _one_matmul(dots: tuple[JaxprEqn, ...], vector: Var, matrix: Any, side: int) -> tuple[Var, eq.Equations]:
+def _grouped(equations: Iterable[JaxprEqn], key: Callable[[JaxprEqn], Any]) -> list[tuple[Any, list[JaxprEqn]]]:
+    """The groups of two or more that share a key other than None."""
+    groups = collections.defaultdict(list)
+    for equation in equations:
+        groups[key(equation)].append(equation)
+    return [(shared, group) for shared, group in groups.items() if shared is not None and len(group) > 1]
+
+
+def _form(weights: Collection[Var], dot: JaxprEqn) -> tuple[Any, ...] | None:
+    """For a vector times a weight matrix: the vector, the weight's side and contracted axis, and the types."""
+    if dot.primitive.name != "dot_general" or sorted(atom.aval.ndim for atom in dot.invars) != [1, 2]:
+        return None
+    side = dot.invars[1].aval.ndim - 1
+    vector, weight, axes = dot.invars[1 - side], dot.invars[side], dot.params["dimension_numbers"][0][side]
+    if weight not in weights or not axes:
+        return None
+    return vector, side, axes[0], weight.aval.dtype, dot.outvars[0].aval.dtype, dot.params["precision"]
+
+
+def _fate(loop: Loop, dot: JaxprEqn) -> frozenset[Var] | None:
+    """The results that send a cotangent back to `dot`, if that is certain.
+
+    Only dots of one fate are joined. Otherwise an unused one would get zeros for its cotangent, where alone it gets
+    none, and zero times an infinite weight is NaN. It also keeps what only the outputs need out of the recurrence.
+    """
+    possible = _reached(loop, loop.equations, dot.outvars[0])
+    certain = _reached(loop, tuple(filter(_is_transparent, loop.equations)), dot.outvars[0])
+    return certain if certain == possible else None
+
+
+def _is_transparent(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    is_rule_of_many = name in eq.ALL_CALLS and len(eq.variables((*equation.invars, *equation.outvars))) > 2
+    return name not in OPAQUE and not is_rule_of_many and all(map(eq.is_inexact, equation.outvars))
+
+
+def _reached(loop: Loop, equations: eq.Equations, source: Var) -> frozenset[Var]:
+    """The inexact results that depend on `source` through `equations`, in its own step or a later one."""
+    reached = {source}
+    while True:
+        reached.update(eq.written_by(eq.partition(equations, reached)[1]))
+        if (fed := loop.fed_by(reached)) <= reached:
+            return frozenset(filter(eq.is_inexact, reached.intersection(eq.variables(loop.writes.flat()))))
+        reached |= fed
+
+
+def _one_matmul(dots: list[JaxprEqn], vector: Var, matrix: Any, side: int) -> tuple[Var, eq.Equations]:
     """The variable for the joined weight, and the equations that give the results of `dots` from it."""
     results = [dot.outvars[0] for dot in dots]
     sizes = [result.aval.size for result in results]

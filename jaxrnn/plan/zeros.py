@@ -16,35 +16,25 @@ from jaxrnn.plan.loop import Loop, Operands, keep
 # The primitives whose result is zero: if any operand is; if the first is; if all are; if all that are cotangents are,
 # since JAX puts zeros in the other places.
 PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
-MAPS = {"neg", "div", "copy", "pvary", "convert_element_type", "real", "imag", "conj", "reduce_sum", "cumsum", "gather"}
-MAPS |= {
-    "reshape",
-    "squeeze",
-    "transpose",
-    "broadcast_in_dim",
-    "slice",
-    "dynamic_slice",
-    "split",
-    "unstack",
-    "rev",
-    "tile",
-}
+SCALINGS = {"neg", "div", "copy", "pvary", "convert_element_type", "real", "imag", "conj", "reduce_sum", "cumsum"}
+MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "rev", "tile", "split", "unstack"}
+MAPS = SCALINGS | MOVES | {"slice", "dynamic_slice", "gather"}
 SUMS = {"add", "add_any", "sub"}
 JOINS = {"select_n", "pad", "concatenate", "stack", "complex", "dynamic_update_slice", "scatter-add"}
 
 
-def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop, Operands]:
+def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop, Operands, bool]:
     """For a `loop` that is linear in some of its reads, of which those that are None in `operands` are zero.
 
-    The new loop lacks the totals that are zero, and reads any other zero that it needs as a weight.
+    The new loop lacks the totals that are zero, and reads any other zero that it needs as a weight. The flag
+    says whether every zero could be followed to its end.
     """
     arrays = loop.bound(operands)
     absent = {var for var in linear if arrays[var] is None}
     dependent = {*linear, *eq.written_by(eq.partition(loop.equations, linear)[1])}
     while True:
-        zero = _zeros(loop, absent, dependent)
-        pairs = zip(loop.reads.state, loop.writes.state, strict=True)
-        fed = {var for var, new in pairs if isinstance(new, Var) and new in dependent - zero}
+        zero, is_complete = _zeros(loop, absent, dependent)
+        fed = loop.fed_by(dependent - zero)
         if fed.isdisjoint(absent):
             break
         absent -= fed
@@ -60,20 +50,25 @@ def skipped(loop: Loop, operands: Operands, linear: Sequence[Var]) -> tuple[Loop
     arrays |= {var: eq.zeros(var) for var in fillers}
     arrays |= {var: eq.zeros(var, loop.batch) for var in reads.state if arrays[var] is None}
     groups = (tuple(arrays[var] for var in group) for group in reads[:4])
-    return loop.replace(equations=equations, reads=reads, writes=writes), Operands(*groups)._replace(live=operands.live)
+    operands = Operands(*groups)._replace(live=operands.live)
+    return loop.replace(equations=equations, reads=reads, writes=writes), operands, is_complete
 
 
-def _zeros(loop: Loop, absent: set[Var], dependent: set[Var]) -> set[Var]:
+def _zeros(loop: Loop, absent: set[Var], dependent: set[Var]) -> tuple[set[Var], bool]:
     """What is zero because `absent` is. A custom rule may do anything to a cotangent, and is not second-guessed."""
-    zero = set(absent)
+    zero, is_complete = set(absent), True
     for equation in loop.equations:
         name, flags = equation.primitive.name, [isinstance(a, Var) and a in zero for a in equation.invars]
-        others = (dependent - zero).intersection(eq.variables(equation.invars))
-        if any(flags) and (
+        if not any(flags):
+            continue
+        has_others = any(var in dependent and var not in zero for var in eq.variables(equation.invars))
+        if (
             name in PRODUCTS
             or (name in MAPS and flags[0])
             or (name in SUMS and all(flags))
-            or (name in JOINS and not others)
+            or (name in JOINS and not has_others)
         ):
             zero.update(equation.outvars)
-    return zero
+        elif not (name in SUMS | JOINS and has_others):
+            is_complete = False
+    return zero, is_complete
