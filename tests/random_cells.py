@@ -1,200 +1,250 @@
-"""Cells built at random from the operations that users write, to compare the back ends with the definition."""
+"""Cells built at random, and random ways to run them. `comparison.py` checks the back ends on these."""
 
 import dataclasses
+import math
 import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies
-from jax import lax
-from support import assert_close, total, widened
+from random_operations import COMMON, MEMORY, OPERATIONS, SELF_CONTAINED, SUPPORTED, TABLE_SIZE, UNSUPPORTED, Tools, fit
 
 import jaxrnn
 
 SOAK = bool(os.environ.get("JAXRNN_SOAK"))
 WIDTHS = (1, 2, 3, 7, 8, 12, 17, 40)
-CONSTANT = np.linspace(-1, 1, max(WIDTHS), dtype=np.float32)
-
-
-@jax.custom_vjp
-def halved_gradient(x):
-    return x
-
-
-halved_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
-
-
-@jax.custom_jvp
-def wrong_slope(x):
-    return jnp.sin(x)
-
-
-wrong_slope.defjvp(lambda primals, tangents: (wrong_slope(*primals), 0.3 * tangents[0]))
-
-
-def fit(x, width):
-    """`x` cut or repeated to `width`."""
-    return jnp.concatenate([x] * -(-width // len(x)))[:width] if len(x) > 1 else jnp.broadcast_to(x, (width,))
-
-
-def normalised(x):
-    return (x - x.mean()) * lax.rsqrt(x.var() + 0.5)
-
-
-# Each takes two earlier values of one width, and the tools of `Run`.
-SUPPORTED = {
-    "add": lambda a, b, run: a + b,
-    "subtract": lambda a, b, run: a - 0.5 * b,
-    "multiply": lambda a, b, run: a * jnp.tanh(b),
-    "divide": lambda a, b, run: a / (1 + b**2),
-    "gate": lambda a, b, run: a * jax.nn.sigmoid(b),
-    "maximum": lambda a, b, run: jnp.maximum(a, 0.1 - 0.7 * b),
-    "clip": lambda a, b, run: jnp.clip(a, -0.43, 0.61),
-    "where": lambda a, b, run: jnp.where((a > 0.123) & ~(b < -0.317), a, -b),
-    "relu": lambda a, b, run: jax.nn.relu(a + 0.013),
-    "elu": lambda a, b, run: jax.nn.elu(a),
-    "gelu": lambda a, b, run: jax.nn.gelu(a) + jax.nn.gelu(b, approximate=False),
-    "softplus": lambda a, b, run: jax.nn.softplus(a) + jax.nn.log_sigmoid(b),
-    "roots": lambda a, b, run: jnp.sqrt(1 + a * a) - jnp.log(1 + jnp.abs(b + 0.017)),
-    "powers": lambda a, b, run: jnp.tanh(a) ** 3 + (2 + jnp.cos(b)) ** -2 + (2 + jnp.sin(a)) ** 0.3,
-    "softmax": lambda a, b, run: jax.nn.softmax(a),
-    "normalise": lambda a, b, run: normalised(a),
-    "largest": lambda a, b, run: b + (a + run.weight(len(a))).max(),
-    "inner": lambda a, b, run: jnp.tanh(a @ b)[None],
-    "right matmul": lambda a, b, run: a @ run.weight(len(a), run.width),
-    "left matmul": lambda a, b, run: run.weight(run.width, len(a)) @ a,
-    "tied matmul": lambda a, b, run: jnp.tanh(a @ run.weight(len(a), run.width)) @ run.weight(len(a), run.width).T,
-    "weight": lambda a, b, run: a * run.weight(len(a)) + run.weight(),
-    "derived weight": lambda a, b, run: a * jax.nn.sigmoid(run.weight(len(a))),
-    "constant": lambda a, b, run: a + CONSTANT[: len(a)],
-    "join": lambda a, b, run: fit(jnp.concatenate([a[1:], b]), run.width),
-    "reverse": lambda a, b, run: a[::-1] + b,
-    "stride": lambda a, b, run: a[::2],
-    "roll": lambda a, b, run: jnp.roll(a, 1) - b,
-    "pad": lambda a, b, run: jnp.pad(a, (2, 1), constant_values=0.3)[: run.width],
-    "columns": lambda a, b, run: jnp.tanh(jnp.outer(a, fit(b, run.width))).mean(0),
-    "rows": lambda a, b, run: jnp.sin(a[:, None] + fit(b, run.width)[None]).mean(1),
-    "stack": lambda a, b, run: jnp.stack([a, b], 1).reshape(-1)[: run.width],
-    "attend": lambda a, b, run: jax.nn.softmax(run.memory @ fit(a, 9)) @ run.memory,
-    "noise": lambda a, b, run: a * jax.random.uniform(run.key, a.shape),
-    "stop gradient": lambda a, b, run: a + lax.stop_gradient(b),
-    "custom rules": lambda a, b, run: halved_gradient(a) + wrong_slope(b),
-    "checkpoint": lambda a, b, run: jax.checkpoint(jnp.tanh)(a),
-}
-UNSUPPORTED = {
-    "cumsum": lambda a, b, run: jnp.cumsum(a) / len(a),
-    "cond": lambda a, b, run: lax.cond(a[0] > 0.123, jnp.sin, jnp.tanh, b),
-    "inner loop": lambda a, b, run: lax.fori_loop(0, 2, lambda _, v: jnp.tanh(v * run.weight(len(a))), a),
-}
-OPERATIONS = SUPPORTED | UNSUPPORTED
-
-
-class Run:
-    """What an operation may use. Weights of one shape are shared, and those never asked for are unused."""
-
-    def __init__(self, params, memory, key):
-        self.params, self.memory, self.key, self.width = params, memory, key, 1
-
-    def weight(self, *shape):
-        return self.params[str(shape)]
+BUNDLE = 12  # cells that run side by side as one, and so share the cost of setting up a loop
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Indices count back from the newest value, and wrap round."""
+    """A cell. It has a list of values: the input, the parts of the state, and the result of each operation.
 
-    input_width: int
-    state_widths: tuple
+    An index counts back from the newest value, and wraps round.
+    """
+
     operations: tuple  # of (name, first operand, second operand, width)
-    state_sources: tuple
-    output_sources: tuple
-    counts: bool  # whether the state also has an integer counter
+    state: tuple = (((12,), 0),)  # of (shape, source)
+    outputs: tuple = (("vector", 0),)  # of (kind, source)
+    extra: str | None = None  # one more part of the state: a "flag", or an integer "counter"
+    linear: bool = False  # whether the state is left out of the operations, and is only scaled and shifted
+    closes_over: bool = False  # whether the step has its weights from outside, as tracers
+    seed: int = 0
 
-    def start(self, params):
-        counter = (jnp.int32(0),) if self.counts else ()
-        return tuple(jnp.full(width, params["()"]) for width in self.state_widths), counter
+    def start(self, weight):
+        """The first part is learned."""
+        parts = [np.full(shape, 0.25, weight().dtype) for shape, _ in self.state]
+        extra = {None: (), "flag": (np.True_,), "counter": (np.int32(0),)}[self.extra]
+        return (parts[0] + weight(), *parts[1:]), extra
 
-    def step(self, params, state, x, *, context, key):
-        return self.apply(Run(params, context, key), state, x)
-
-    def apply(self, run, state, x):
-        parts, counter = state
-        values = [x + sum(count.astype(x.dtype) / 8 for count in counter), *parts]
+    def step(self, tools, state, x):
+        parts, extra = state
+        given = [x + extra[0].astype(x.dtype) / 8 if extra else x, *(part.reshape(-1) for part in parts)]
+        values = given[:1] if self.linear else list(given)
 
         def pick(index):
             return values[-1 - index % len(values)]
 
-        for name, first, second, run.width in self.operations:
-            values.append(OPERATIONS[name](pick(first), fit(pick(second), len(pick(first))), run))
-        # A part that comes from an input or from the old state is passed on as it is.
-        new = [pick(index) for index in self.state_sources]
-        new = [v if any(v is old for old in values[: 1 + len(parts)]) else jnp.tanh(v) for v in new]
-        new_state = tuple(map(fit, new, self.state_widths)), tuple(count + 1 for count in counter)
-        return new_state, tuple(map(pick, self.output_sources))
+        tools.rng = np.random.default_rng(self.seed)
+        for name, first, second, tools.width in self.operations:
+            values.append(OPERATIONS[name](pick(first), fit(pick(second), len(pick(first))), tools))
 
-    def cell(self, rng):
+        def renewed(part, source):
+            value = fit(pick(source), part.size).reshape(part.shape)
+            if self.linear:
+                twin = next(other for other in parts if other.shape == part.shape)
+                return jax.nn.sigmoid(value) * part + (value if twin is part else value - twin / 2)
+            return value if any(pick(source) is old for old in given) else jnp.tanh(value)  # passed on, or swapped
+
+        new = tuple(renewed(part, source) for part, (_, source) in zip(parts, self.state, strict=True))
+        if self.linear:
+            values += [given[1], jnp.tanh(new[-1]).reshape(-1)]
+        extra = tuple(old + 1 if self.extra == "counter" else old ^ (pick(0)[0] > 0.123) for old in extra)
+        return (new, extra), tuple(OUTPUTS[kind](pick(source), tools) for kind, source in self.outputs)
+
+    def weights(self, input_width, dtype):
+        """By shape, as text. One is never used."""
         shapes = {(), (5, 4)}
 
-        class Recording(Run):
-            def weight(self, *shape):
-                shapes.add(shape)
-                return jnp.zeros(shape)
+        def weight(*shape):
+            shapes.add(shape)
+            return np.zeros(shape, dtype)
 
-        def record():
-            run = Recording(None, jnp.zeros((5, 9)), jax.random.key(0))
-            return self.apply(run, self.start({"()": 0.0}), jnp.zeros(self.input_width))
+        def run(state, x, memory, token):
+            self.step(Tools(lambda *shape: jnp.asarray(weight(*shape)), memory, token, jax.random.key(0)), state, x)
 
-        jax.eval_shape(record)
-        params = {str(s): np.float32(rng.standard_normal(s) / np.sqrt(max((1, *s)))) for s in sorted(shapes)}
-        return jaxrnn.as_cell(self.step, params, self.start)
-
-    @property
-    def is_supported(self):
-        return not self.counts and all(name in SUPPORTED for name, *_ in self.operations)
+        jax.eval_shape(run, self.start(weight), np.zeros(input_width, dtype), np.zeros(MEMORY, dtype), np.int32(0))
+        rng = np.random.default_rng(self.seed)
+        weights = {str(s): np.array(rng.standard_normal(s) / math.sqrt(max((1, *s))), dtype) for s in sorted(shapes)}
+        return {name: weight * np.inf if name.endswith(f", {BROKEN})") else weight for name, weight in weights.items()}
 
 
-def draw_recipe(rng):
-    def width():
-        return int(rng.choice(WIDTHS))
+BROKEN = 11  # a weight with this many columns is infinite
+OUTPUTS = {
+    "vector": lambda value, _: value,
+    "scalar": lambda value, _: value[0],
+    "flags": lambda value, _: value > 0.123,
+    "weight": lambda _, tools: tools.weight(),
+    "literal": lambda value, _: 1.5,
+    # The loss ignores these. Those of the last two kinds have no finite derivative, and are not compared either.
+    "unused": lambda value, _: value,
+    "singular": lambda value, tools: _pick(tools.rng, [*SELF_CONTAINED.values()])(
+        jnp.sqrt(value - value), value, tools
+    ),
+    "infinite": lambda value, tools: value @ tools.weight(len(value), BROKEN),
+}
 
-    def index():
-        return int(rng.geometric(0.4)) - 1
 
-    names = list(OPERATIONS if rng.random() < 0.15 else SUPPORTED) + ["right matmul", "left matmul", "add"] * 4
-    operations = tuple((str(rng.choice(names)), index(), 2 * index(), width()) for _ in range(rng.integers(2, 11)))
-    parts = range(rng.integers(1, 4))
-    sources = tuple(index() for _ in parts), tuple(index() for _ in range(rng.integers(1, 3)))
-    return Recipe(width(), tuple(width() for _ in parts), operations, *sources, counts=bool(rng.random() < 0.05))
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Cells that run side by side on one input, and how they are run."""
+
+    recipes: tuple
+    input_width: int = 12
+    batch: tuple = (5,)
+    steps: int = 4
+    given: tuple = ("lengths", "mask", "resets")  # which of these, and of "state", `scan` gets
+    reverse: bool = False
+    time_major: bool = False
+    checkpoint: bool | int = False
+    encodes: bool = False  # whether `encode` takes the place of `scan`
+    uses_state: bool = True  # whether the loss depends on the final state
+    varied: tuple = ("weights", "xs", "state", "memory")  # what the gradient is taken for
+    wrapper: str | None = None  # "vmap" over the weights, or "shard_map"
+    compiled: bool = False  # whether XLA runs everything, or NumPy all but the kernels
+    hurried: bool = False  # whether LLVM makes the kernels' machine code at level 0, in an eighth of the time
+    seed: int = 0
+
+    replace = dataclasses.replace
+
+    def uses(self, *names):
+        return any(name in names for recipe in self.recipes for name, *_ in recipe.operations)
+
+    def arguments(self, dtype):
+        """The arrays that have a gradient, and the others. The padding holds NaN."""
+        rng, leading = np.random.default_rng(self.seed), (*self.batch, self.steps)
+        flags = {"lengths": rng.integers(0, self.steps + 1, self.batch, np.int32)}
+        flags |= {"mask": rng.random(leading) < 0.7, "resets": rng.random(leading) < 0.2}
+        flags = {name: flags[name] for name in self.given if name in flags}
+        live = flags.get("mask", True) & (np.arange(self.steps) < flags.get("lengths", np.array(self.steps))[..., None])
+
+        def normal(*shape):
+            return np.array(rng.standard_normal(shape), dtype)
+
+        def timed(array):
+            return np.moveaxis(array, len(self.batch), 0) if self.time_major else array
+
+        floats = {"xs": timed(np.where(live[..., None], normal(*leading, self.input_width), np.nan))}
+        floats["weights"] = [recipe.weights(self.input_width, dtype) for recipe in self.recipes]
+        floats["memory"] = normal(*self.batch, *MEMORY) if self.uses("attend", "from the context") else None
+        floats["state"] = [tuple(normal(*self.batch, *shape) for shape, _ in recipe.state) for recipe in self.recipes]
+        others = {name: array if name == "lengths" else timed(array) for name, array in flags.items()}
+        others["tokens"] = timed(rng.integers(0, TABLE_SIZE, leading, np.int32)) if self.uses("look up") else None
+        return floats, others
+
+    def cell(self, weights):
+        def getters(params):
+            return [_getter(outer if inner is None else inner) for inner, outer in zip(params, weights, strict=True)]
+
+        def start(params):
+            return [recipe.start(weight) for recipe, weight in zip(self.recipes, getters(params), strict=True)]
+
+        def step(params, states, x, *, context=None, key=None):
+            tools = [Tools(weight, context, x[1], key) for weight in getters(params)]
+            pairs = [recipe.step(*own, x[0]) for recipe, *own in zip(self.recipes, tools, states, strict=True)]
+            return [state for state, _ in pairs], [outputs for _, outputs in pairs]
+
+        params = [None if recipe.closes_over else own for recipe, own in zip(self.recipes, weights, strict=True)]
+        return jaxrnn.as_cell(step, params, start, input_rank=(1, 0))
+
+    def run(self, floats, others, backend):
+        """The results that the loss depends on, and those that are only compared."""
+        options = {name: array for name, array in others.items() if name != "tokens"}
+        options |= {"reverse": self.reverse, "time_major": self.time_major, "checkpoint": self.checkpoint}
+        options |= {"context": floats["memory"], "key": jax.random.key(0) if self.uses("noise") else None}
+        cell, xs = self.cell(floats["weights"]), (floats["xs"], others["tokens"])
+        if "state" in self.given:
+            extras = [extra for _, extra in jaxrnn.initial_state(cell, self.batch)]
+            options["state"] = list(zip(floats["state"], extras, strict=True))
+        if self.encodes:
+            states, ys = [], jaxrnn.encode(cell, xs, backend=backend, **options)
+        else:
+            states, ys = jaxrnn.scan(cell, xs, backend=backend, **options)
+
+        def of_kinds(*kinds):
+            pairs = zip(self.recipes, ys, strict=True)
+            return [[y for y, (kind, _) in zip(own, r.outputs, strict=True) if kind in kinds] for r, own in pairs]
+
+        used = of_kinds("vector", "scalar", "weight", "literal"), [parts for parts, _ in states if self.uses_state]
+        return used, (of_kinds("flags", "unused"), states)
 
 
-seeds = strategies.integers(0, 2**32 - 1)
+def _getter(weights):
+    return lambda *shape: weights[str(shape)]
 
 
-def compare(recipe, rng, backends=("auto",), batch=None, steps=None):
-    """Values and gradients agree with the definition, on a batch with random options and NaN in its padding."""
-    batch, steps = batch or int(rng.choice([1, 2, 5, 13, 60])), steps or int(rng.choice([1, 4, 11]))
-    cell, time_major = recipe.cell(rng), bool(rng.random() < 0.5)
-    xs = rng.standard_normal((batch, steps, recipe.input_width), np.float32)
-    memory = rng.standard_normal((batch, 5, 9), np.float32)
-    timed = {name: rng.random((batch, steps)) < share for name, share in (("mask", 0.7), ("resets", 0.2))}
-    timed = {name: flags for name, flags in timed.items() if rng.random() < 0.5}
-    options = {"reverse": bool(rng.random() < 0.5), "time_major": time_major, "key": jax.random.key(0)}
-    if rng.random() < 0.5:
-        options["lengths"] = rng.integers(0, steps + 1, batch)
-        xs[np.arange(steps) >= options["lengths"][:, None]] = np.nan
-    xs[~timed.get("mask", np.ones((batch, steps), bool))] = np.nan
-    xs, timed = jax.tree.map(lambda array: array.swapaxes(0, 1) if time_major else array, (xs, timed))
+def _pick(rng, options):
+    return options[rng.integers(len(options))]
 
-    def results(backend):
-        def loss(cell, xs, memory):
-            state, ys = jaxrnn.scan(cell, xs, context=memory, backend=backend, **timed, **options)
-            return total((state[0], ys)), (state, ys)
 
-        return widened(jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(cell, xs, memory))
+def draw_recipe(rng, width, family, longest):
+    """`family` is "supported", "unsupported" or "linear". Most values are `width` wide, as in real cells."""
 
-    expected = results("reference")
-    scales = jax.tree.map(lambda array: 1 + np.abs(array).max(), expected)
-    for backend in backends:
-        actual = results("kernel" if backend == "auto" and recipe.is_supported else backend)
-        assert_close(*(jax.tree.map(np.divide, tree, scales) for tree in (actual, expected)), tolerance=2e-4)
+    def any_width():
+        return width if rng.random() < 0.7 else _pick(rng, WIDTHS)
+
+    def recent():
+        return int(rng.geometric(0.7)) - 1
+
+    def anywhere():
+        return int(rng.integers(12))
+
+    def shape():
+        return _pick(rng, [(any_width(),)] * 6 + [(), (2, 3)])
+
+    names = [
+        _pick(rng, list(COMMON if rng.random() < 0.35 else SUPPORTED)) for _ in range(rng.integers(2, longest + 1))
+    ]
+    extra = "flag" if family != "linear" and rng.random() < 0.05 else None
+    if family == "unsupported" and rng.random() < 0.2:
+        extra = "counter"
+    elif family == "unsupported":
+        names[rng.integers(len(names))] = _pick(rng, list(UNSUPPORTED))
+    operations = tuple((name, recent(), anywhere(), any_width()) for name in names)
+    # The last part of the state is what the first operation most often reads, and takes the result of the last.
+    state = (*((shape(), anywhere()) for _ in range(_pick(rng, [0, 0, 0, 0, 0, 1, 1, 2]))), (shape(), recent()))
+    outputs = [("vector", recent())] * (rng.random() < 0.8)
+    outputs += [(_pick(rng, ["vector", *OUTPUTS]), anywhere()) for _ in range(_pick(rng, [0, 0, 1, 2]))]
+    closes_over, seed = bool(rng.random() < 0.2), int(rng.integers(2**31))
+    return Recipe(operations, state, tuple(outputs), extra, family == "linear", closes_over, seed)
+
+
+def draw_trial(seed):
+    rng = np.random.default_rng(seed)
+
+    def some(names, chance):
+        return tuple(name for name in names if rng.random() < chance)
+
+    count, compiled = _pick(rng, [(BUNDLE, False)] * 12 + [(1, False)] * 3 + [(1, True)])
+    width, family = _pick(rng, WIDTHS), _pick(rng, ["supported"] * 14 + ["unsupported", "linear"])
+    recipes = tuple(draw_recipe(rng, width, family, 10 if count == 1 else 5) for _ in range(count))
+    given = some(("lengths", "mask", "resets", "state"), 0.45)
+    # The state carries the outputs of `encode`, and JAX multiplies a carried value's derivative even by zero.
+    is_finite = not any(kind in ("singular", "infinite") for recipe in recipes for kind, _ in recipe.outputs)
+    return Trial(
+        recipes,
+        width,
+        batch=_pick(rng, [(), (1,), (2,), (5,), (13,), (60,), (2, 3), (3, 1, 2)]),
+        steps=_pick(rng, [1, 2, 4, 4, 11, 11]),
+        given=given,
+        reverse=bool(rng.random() < 0.5),
+        time_major=bool(rng.random() < 0.5),
+        checkpoint=3 if count == 1 and rng.random() < 0.15 else False,
+        encodes=is_finite and "resets" not in given and bool(rng.random() < 0.2),
+        uses_state=bool(rng.random() < 0.7),
+        varied=_pick(rng, [("weights", "xs")] * 4 + [("weights",), ("xs",)]) + some(("state", "memory"), 0.8),
+        wrapper=_pick(rng, [None] * 4 + ["vmap", "shard_map" if compiled else None]) if count == 1 else None,
+        compiled=compiled,
+        hurried=count > 1 and bool(rng.random() < 0.9),
+        seed=seed,
+    )

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from random_operations import identity_with_rule
 from support import assert_close, is_inexact, normal, total
 
 import jaxrnn
+from jaxrnn.backends.cpu import translate
 
 PARAMS = {"u": normal(3, 3) / 2, "w": normal(3, 3, seed=1) / 2}
 XS, LENGTHS = normal(2, 4, 3), np.int32([4, 2])
+clipped_gradient = identity_with_rule(lambda cotangent: jnp.clip(cotangent, -1, 1))
 
 
 def elman(params, h, x):
@@ -73,6 +76,12 @@ def test_a_product_of_booleans_is_a_boolean():
     assert_close(ys, np.full((2, 3), 2.0))
 
 
+def test_a_float_that_is_written_as_its_bits():
+    scaled = jax.custom_jvp(lambda x: x * lax.bitcast_convert_type(np.int32(0x3F000000), np.float32))
+    scaled.defjvps(lambda tangent, *_: tangent / 2)
+    assert_close(jaxrnn.scan(cell_of(lambda _, h, x: scaled(h + x)), XS[0, :2])[0], XS[0, 0] / 4 + XS[0, 1] / 2)
+
+
 def test_a_broadcast_that_also_transposes():
     def step(_, h, x):
         return x, lax.broadcast_in_dim(jnp.outer(h, x), (2, 3, 3), (2, 1))
@@ -104,12 +113,66 @@ def test_an_unused_result_adds_no_gradient_where_it_is_singular(step, start):
     assert_close(actual[0].params, expected[0].params)
 
 
-@jax.custom_vjp
-def clipped_gradient(x):
-    return x
+def infinite_output(params, h, x):
+    new = elman(params, h, x)
+    return new, (new, x @ (params["w"] + jnp.inf), x @ params["w"])
 
 
-clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+def infinite_threshold(params, h, x):
+    sizes = jnp.abs(h) + 1
+    new = jnp.where(sizes @ (params["w"] + jnp.inf) > 0, jnp.tanh(sizes @ params["u"] + x), 0.0)
+    return new, (new,)
+
+
+def rule_on_a_norm(params, h, x):
+    new = elman(params, h, x)
+    return new, (new, clipped_gradient(jnp.linalg.norm(h)))
+
+
+@pytest.mark.parametrize("step", [infinite_output, infinite_threshold, rule_on_a_norm])
+def test_what_gets_no_cotangent_may_be_infinite(step):
+    def slopes(backend):
+        cell = jaxrnn.as_cell(step, PARAMS, zeros)
+        return gradients(cell, backend, counted=lambda results: results[1][::2])[0]
+
+    assert_close(slopes("auto"), slopes("reference"))
+
+
+def test_a_single_step_carries_no_cotangent_to_an_unused_state():
+    def step(_, state, x):
+        return (state[0] * x + state[1], jnp.linalg.norm(x - x)), ()
+
+    cell = jaxrnn.as_cell(step, (), lambda _: (jnp.ones(3), 0.0))
+    assert_close(jax.jit(jax.grad(lambda xs: jaxrnn.scan(cell, xs)[0][0].sum()))(XS[0, :1]), np.ones((1, 3)))
+
+
+def test_matmuls_that_share_a_vector_and_a_fate_are_joined():
+    def step(params, state, x):
+        h, c = state
+        c = c + jax.nn.relu(h @ params["w"] + x)
+        return (c * jax.nn.sigmoid(h @ params["u"]), c), c
+
+    cell = jaxrnn.as_cell(step, PARAMS, lambda _: (jnp.zeros(3),) * 2)
+    assert str(jax.make_jaxpr(jaxrnn.scan)(cell, XS)).count("dot_general") == 1
+
+
+def test_empty_slices_of_a_value_of_width_one():
+    cell = jaxrnn.as_cell(
+        lambda _, h, x: (jnp.append(jnp.roll(h, 1)[1:], h * x[0] + 1),) * 2, (), lambda _: jnp.ones(1)
+    )
+    assert_close(gradients(cell, "kernel"), gradients(cell, "reference"))
+
+
+def test_a_short_step_that_needs_much_code_goes_to_scan(monkeypatch):
+    def centred_often(_, h, x):
+        for _ in range(20):
+            h = h - h.mean() + x  # each mean computes the whole chain again
+        return h
+
+    monkeypatch.setattr(translate, "MOST_NODES", 300)
+    (entry,) = jaxrnn.explain(cell_of(centred_often), XS).entries
+    assert entry.backend == "scan"
+    assert "up to 300 vector operations" in entry.reason
 
 
 def test_a_rule_on_the_context_holds_at_each_step():

@@ -1,51 +1,102 @@
-"""The back ends against the definition, on cells that nobody wrote."""
+"""The back ends against the definition, on cells that nobody wrote.
+
+`make soak ARGS="-s -k many_cells"` prints a line for each trial, and JAXRNN_SEEDS=200:300 chooses the trials.
+"""
+
+import collections
+import gc
+import os
 
 import hypothesis
 import jax
-import numpy as np
 import pytest
-import random_cells
-from random_cells import SOAK, SUPPORTED, Recipe, compare, draw_recipe
+from comparison import Mismatch, compare, shrunk
+from planted_faults import FAULTS, plant, tail_counted_twice, term_of_a_shared_weight_dropped
+from random_cells import SOAK, Recipe, Trial, draw_trial
+from random_operations import NEWER, SUPPORTED
 
-from jaxrnn.backends.cpu import engine, maths, passes
+from jaxrnn.backends.cpu import maths, operations
 
-
-@hypothesis.settings(max_examples=10_000 if SOAK else 4, phases=[hypothesis.Phase.generate])
-@hypothesis.given(random_cells.seeds)
-def test_a_random_cell(seed):
-    rng = np.random.default_rng(seed)
-    recipe = draw_recipe(rng)
-    hypothesis.note(recipe)
-    compare(recipe, rng, ("auto", "scan") if SOAK else ("auto",))
-    if SOAK:
-        jax.clear_caches()
+long = pytest.mark.skipif(not SOAK, reason="runs in make soak")
 
 
-def chain(*names):
-    """A cell in which every one of `names` is on the way from the state to the new state."""
-    operations = [("add", 0, 1, 12)]
-    for name in names:
-        operations += [(name, 0, 1, 12), ("add", 1, 0, 12)]
-    return Recipe(12, (12,), tuple(operations), (0,), (1,), counts=False)
+@pytest.fixture(autouse=True)
+def _rare_collections():
+    """Tracing makes so many objects that looking for cycles among them would take much of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 100)
+    yield
+    gc.set_threshold(*thresholds)
 
 
-@pytest.mark.parametrize("part", range(5))
-def test_every_supported_operation_takes_the_kernel(part):
-    compare(chain(*list(SUPPORTED)[part::5]), np.random.default_rng(part), batch=5, steps=4)
+@hypothesis.settings(max_examples=3, phases=[hypothesis.Phase.generate])
+@hypothesis.given(hypothesis.strategies.integers(0, 2**32 - 1))
+def test_random_cells(seed):
+    trial = draw_trial(seed)
+    compare(trial.replace(recipes=trial.recipes[:3]))
 
 
-@pytest.mark.parametrize("fault", ["a wrong function", "a tail counted twice"])
-def test_the_comparison_finds_a_planted_fault(fault, monkeypatch):
-    if fault == "a wrong function":
-        monkeypatch.setitem(maths.FUNCTIONS, "rsqrt", lambda x: maths.COSTLY["rsqrt"](x) * 1.01)
-    else:
-        monkeypatch.setattr(passes._Emitter, "without_first", lambda self, count, vector, identity: vector)
-    monkeypatch.setattr(engine, "_generator_version", lambda: fault)  # so that no other test gets the faulty kernel
-    recipe = Recipe(17, (17,), (("add", 0, 1, 17), ("normalise", 0, 0, 17)), (0,), (0,), counts=False)
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        compare(recipe, np.random.default_rng(len(fault)), batch=2, steps=4)
+@long
+def test_many_cells():
+    counts, failures = collections.Counter(), {}
+    for seed in range(*map(int, os.environ.get("JAXRNN_SEEDS", "0:1100").split(":"))):
+        try:
+            trial = draw_trial(seed)
+            if len(trial.recipes) == 1 and not trial.compiled:
+                compare(trial.replace(varied=()))  # without a gradient, the loop is another one
+            counts += compare(trial)
+            print(f"seed {seed} agrees; so far {dict(counts)}", flush=True)
+        except Exception as error:
+            failures[seed] = repr(error)
+            print(f"seed {seed} FAILS: {error!r}", flush=True)
+        if seed % 50 == 0:
+            jax.clear_caches()
+    assert not failures, shrunk(draw_trial(min(failures)))
 
 
-def test_empty_slices_of_a_value_of_width_one():
-    operations = ("roll", 0, 1, 1), ("join", 3, 0, 1), ("add", 0, 1, 1)
-    compare(Recipe(1, (1,), operations, (0,), (1,), counts=False), np.random.default_rng(0), batch=2, steps=4)
+def alone(name):
+    """A cell in which the operation is on the way from the state to the new state."""
+    return Recipe((("add", 0, 1, 3), (name, 0, 1, 3)), (((3,), 0),))
+
+
+def test_the_operations_reach_all_that_the_kernel_has(monkeypatch):
+    reached = set()
+
+    def noting(name, function):
+        return lambda *arguments: reached.add(name) or function(*arguments)
+
+    for table in operations.RULES, maths.FUNCTIONS:
+        for name, function in table.items():
+            monkeypatch.setitem(table, name, noting(name, function))
+    small = Trial((), input_width=3, batch=(2,), steps=2, given=(), hurried=True)
+    trials = [small.replace(recipes=tuple(map(alone, list(SUPPORTED)[part::3]))) for part in range(3)]
+    for trial in *trials, small.replace(recipes=(alone("relu"),), wrapper="shard_map", compiled=True):
+        assert compare(trial)["kernel"] == len(trial.recipes)
+    assert {*operations.RULES, *maths.FUNCTIONS} - reached == NEWER.keys() - SUPPORTED.keys()
+
+
+def test_a_trial_with_a_planted_fault_fails_and_shrinks_to_its_cause(monkeypatch):
+    plant(term_of_a_shared_weight_dropped, monkeypatch)
+    cause = Recipe((("right matmul", 0, 0, 3),) * 2, (((3,), 0),), ())
+    trial = Trial((cause, Recipe((), outputs=())), given=(), hurried=True)
+    with pytest.raises(Mismatch, match=r"weights.*\(3, 3\)"):
+        compare(trial)
+    assert shrunk(trial).recipes == (cause,)
+
+
+def test_a_fault_in_the_last_lanes_is_found(monkeypatch):
+    plant(tail_counted_twice, monkeypatch)
+    with pytest.raises(Mismatch, match="auto"):
+        compare(Trial((Recipe((("softmax", 0, 0, 17),), (((17,), 0),)),), given=()))
+
+
+@long
+@pytest.mark.parametrize("fault", FAULTS)
+def test_random_cells_find_a_planted_fault(fault, monkeypatch):
+    plant(fault, monkeypatch)
+    cells = 0
+    with pytest.raises(Mismatch):
+        for trial in map(draw_trial, range(50)):
+            cells += len(trial.recipes)
+            compare(trial)
+    print(f"{fault.__name__}: found within {cells} cells")
