@@ -15,10 +15,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrnn.feedback import check_count
+from jaxrnn.cell import PyTree
+from jaxrnn.checks import check_count
+from jaxrnn.signatures import check_signature
 from jaxrnn.training import shards
-from jaxrnn.training.padding import PyTree
-from jaxrnn.training.step import CompilerOptions, Loss, LossFunction, Means, Parts, TrainState, evaluate, make_step
+from jaxrnn.training.step import (
+    CompilerOptions,
+    Loss,
+    LossFunction,
+    Means,
+    Parts,
+    TrainState,
+    check_batches,
+    evaluate,
+    make_step,
+)
 
 if TYPE_CHECKING:
     import optax
@@ -94,6 +105,8 @@ def fit(
     _check_source("batches", batches, reused=(epochs or 1) > 1)
     if validation is not None:
         _check_source("validation", validation, reused=True)
+    if callback is not None:
+        check_signature("callback", callback, "record", "model")
     run = _Run(TrainState.create(model, optimizer, key), patience, mesh)
     compiling: dict[str, Any] = {"mesh": mesh, "compiler_options": compiler_options}
     step = make_step(loss, optimizer, **compiling)
@@ -222,10 +235,8 @@ def _all_finite(tree: PyTree) -> jax.Array:
 
 
 def _check_source(name: str, source: Any, reused: bool) -> None:
-    if hasattr(source, "shape") or isinstance(source, dict | str):
-        raise TypeError(
-            f"{name} must give one batch at a time, but is a {type(source).__name__}. For one, use [batch]."
-        )
+    if not callable(source):
+        check_batches(name, source)
     if reused and isinstance(source, Iterator):
         raise TypeError(f"{name} is an iterator, so it can be read only once. Pass a list, or a function of the epoch.")
 

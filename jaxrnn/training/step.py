@@ -14,8 +14,10 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrnn import static
+from jaxrnn.cell import PyTree
+from jaxrnn.checks import as_key, shown
+from jaxrnn.signatures import check_signature
 from jaxrnn.training import shards
-from jaxrnn.training.padding import PyTree
 
 if TYPE_CHECKING:
     import optax
@@ -78,6 +80,8 @@ class TrainState(struct.PyTreeNode):
             raise ValueError("model has no floating-point array to train. Python numbers in it count as constants.")
         if not hasattr(optimizer, "update"):
             raise TypeError(f"optimizer must be an Optax optimiser, such as optax.adam(1e-3), but is {optimizer!r}.")
+        if key is not None:
+            as_key(key)  # only as a check, since checkpoints hold the key in the form that it came in
         return cls(parts, optimizer.init(parts.params), jax.random.key(0) if key is None else key, jnp.int32(0))
 
     @property
@@ -103,6 +107,7 @@ def make_step(
     >>> train.model.tolist(), float(loss.mean)
     ([3.0], 9.0)
     """
+    _check_setting(loss, mesh)
     update = _compiled_with(compiler_options, _update)
 
     def step(train: TrainState, batch: PyTree) -> tuple[TrainState, Loss]:
@@ -127,6 +132,8 @@ def evaluate(
     >>> jaxrnn.training.evaluate(jnp.ones(()), lambda w, batch, key: w * batch.mean(), batches)
     {'loss': 2.0}
     """
+    _check_setting(loss, mesh)
+    check_batches("batches", batches)
     parts, state, means = shards.copied(Parts.of(model), mesh), None, Means()
     measure = _compiled_with(compiler_options, _measure)
     for batch in batches:
@@ -153,6 +160,21 @@ class Means:
 
     def result(self) -> dict[str, float]:
         return {name: total / (self.count or 1) for name, total in self.totals.items()}
+
+
+def check_batches(name: str, batches: Any) -> None:
+    if hasattr(batches, "shape") or isinstance(batches, dict | str):
+        raise TypeError(
+            f"{name} must give one batch at a time, but is a {type(batches).__name__}. For one, use [batch]."
+        )
+    if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise TypeError(f"{name} must be a list or another iterable of batches, but is {shown(batches)}.")
+
+
+def _check_setting(loss: LossFunction, mesh: Mesh | None) -> None:
+    check_signature("loss", loss, "model", "batch", "key", optional=["state"])
+    if not isinstance(mesh, Mesh | None):
+        raise TypeError(f'mesh must be a Mesh, as from jax.make_mesh((devices,), ("rows",)), but is {shown(mesh)}.')
 
 
 def _compiled_with(options: CompilerOptions | None, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -193,13 +215,39 @@ def _measure(
             return result.mean, result
 
         if differentiate:
-            gradients, result = jax.grad(objective, has_aux=True)(parts.params)
+            gradients, result = _gradient(objective, parts.params, all(map(jnp.size, jax.tree.leaves(batch))))
         else:
             gradients, result = None, objective(parts.params)[1]
         return (result.mean, result.metrics, gradients), result.count, result.state
 
     (mean, metrics, gradients), count, state = shards.averaged(on_shard, mesh, parts, key, batch, state)
     return Loss(mean, count, state, metrics), gradients
+
+
+def _gradient(objective: Callable[[PyTree], tuple[jax.Array, Loss]], params: PyTree, is_needed: bool) -> Any:
+    """`jax.grad`, which would return zeros without a word if the loss never read the weights."""
+    tangents = []
+
+    @jax.custom_jvp
+    def watched(mean: jax.Array) -> jax.Array:
+        return mean
+
+    @watched.defjvp
+    def _(primals: Any, given: Any) -> Any:  # JAX calls this only for a value that depends on the weights
+        tangents.append(given)
+        return primals[0], given[0]
+
+    def watching(params: PyTree) -> tuple[jax.Array, Loss]:
+        mean, result = objective(params)
+        return watched(mean), result
+
+    returned = jax.grad(watching, has_aux=True)(params)
+    if is_needed and not tangents:
+        raise ValueError(
+            "The loss does not depend on any weight of the model that it is given, so nothing would be trained. "
+            "Use its first argument, not a model from outside it, and no argmax or comparison on the way."
+        )
+    return returned
 
 
 def _call(loss: LossFunction, model: PyTree, batch: PyTree, key: Any, state: PyTree, needs_count: bool) -> Loss:
