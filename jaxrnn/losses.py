@@ -93,7 +93,7 @@ def _reshared(shares: jax.Array, class_weights: ArrayLike | None, smoothing: flo
         raise ValueError(f"label_smoothing is a share and must be in [0, 1], but is {smoothing}.")
     if not indices.is_concrete(smoothing) or smoothing:
         share = jnp.asarray(smoothing, shares.dtype)
-        shares = (1 - share) * shares + share / classes
+        shares = masks.spoil((share >= 0) & (share <= 1), (1 - share) * shares + share / classes)
     if class_weights is None:
         return shares
     factors = jnp.asarray(as_array("class_weights", class_weights), shares.dtype)
@@ -101,7 +101,7 @@ def _reshared(shares: jax.Array, class_weights: ArrayLike | None, smoothing: flo
         raise ValueError(f"class_weights must have one entry a class, {(classes,)}, but has shape {factors.shape}.")
     if indices.is_concrete(class_weights) and not all(0 <= w < math.inf for w in np.asarray(class_weights)):
         raise ValueError("class_weights must be finite and 0 or more. Give a class that never occurs the weight 0.")
-    return shares * jnp.broadcast_to(factors, shares.shape)
+    return shares * jnp.broadcast_to(masks.spoil(factors >= 0, factors), shares.shape)
 
 
 def l1_loss(

@@ -149,6 +149,12 @@ def widened(*trees: Any) -> jnp.dtype:
     return promoted(trees, jnp.float32)
 
 
+def at_least_float32(array: jax.Array) -> jax.Array:
+    """Half precision as float32, and any other type as it is."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.astype(jnp.float32) if is_narrow else array
+
+
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), thawed(tree))
 

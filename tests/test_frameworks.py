@@ -116,6 +116,12 @@ def test_an_nnx_cell_runs_under_scan(nnx, tmp_path):
     check_against_a_plain_loop(lambda cell, h, x: cell(h, x), cell, lambda _: jnp.zeros(5), tmp_path)
 
 
+def test_an_nnx_module_that_updates_itself_is_refused(nnx):
+    for module in nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.BatchNorm(3, rngs=nnx.Rngs(0)):
+        with pytest.raises(TypeError, match=f"{type(module).__name__} updates its own variables"):
+            jax.eval_shape(jaxrnn.scan, jaxrnn.Stack((module,), input_rank=1), XS)
+
+
 def test_an_equinox_cell_runs_under_scan(eqx, tmp_path):
     cell = eqx.nn.GRUCell(3, 5, key=jax.random.key(0))
     check_against_a_plain_loop(lambda cell, h, x: (cell(x, h),) * 2, cell, lambda _: jnp.zeros(5), tmp_path)

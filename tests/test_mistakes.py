@@ -66,6 +66,7 @@ MISTAKES = {
     ],
     "joining layers": [
         (lambda: Stack.init(KEY, "LSTM", 3, (5,)), "cell must be a class of cell"),
+        (lambda: Stack.init(KEY, LSTM, 3, (5,), bidirectional="sum"), "bidirectional must be True or False"),
         (lambda: Stack({"rnn": CELL}), "takes a sequence of layers"),
         (lambda: scan(Stack((TABLE, CELL), HEAD), IDS), "input_rank must be an integer, but is Linear"),
         (lambda: scan(Stack((CELL, "relu")), XS), r"layers\[1\] must be a jaxrnn\.Cell, but is 'relu'"),
@@ -210,6 +211,16 @@ def test_traced_targets_that_are_no_probabilities_give_nan_unless_they_are_maske
     assert_close(loss(LOGITS, targets, mask=MASK), loss(LOGITS, IDS, mask=MASK))
 
 
+def test_traced_settings_out_of_range_give_no_number():
+    @jax.jit
+    def run(bad):
+        losses = cross_entropy(LOGITS, IDS, label_smoothing=bad), cross_entropy(LOGITS, IDS, class_weights=[bad] * 7)
+        return losses, generate(Embedding(LOGITS[0, :, :4]), [1], 1, key=KEY, temperature=bad).tokens
+
+    losses, tokens = run(-0.5)
+    assert np.isnan(losses).all() and tokens.tolist() == [-1]
+
+
 def test_extras_reach_a_step_that_declares_them_without_a_star():
     def step(self, state, x, key=None, context=None):
         return state, (context if key is not None else x)
@@ -238,9 +249,11 @@ def test_tokens_of_another_tokeniser_are_taken_as_they_are():
     assert Vocabulary("to be", "word").tokens == ("to", "be")
 
 
-def test_tensors_of_torch_are_taken_as_lengths_and_named_as_inputs():
+def test_tensors_of_torch_are_taken_as_lengths_and_its_inputs_and_layers_are_named():
     torch = pytest.importorskip("torch")
     assert_close(scan(ECHO, XS[..., 0], lengths=torch.tensor(LENGTHS))[1], XS[..., 0] * MASK)
+    with pytest.raises(TypeError, match="Linear is a layer of Keras or torch"):
+        Stack((CELL, torch.nn.Linear(3, 2)))
     with pytest.raises(TypeError, match=r"xs must be a JAX or NumPy array.*Tensor.*np\.asarray"):
         scan(CELL, torch.tensor(XS))
 

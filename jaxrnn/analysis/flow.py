@@ -15,6 +15,7 @@ import jaxrnn
 from jaxrnn.analysis.tape import Tape, record
 from jaxrnn.cell import PyTree
 from jaxrnn.signatures import check_signature
+from jaxrnn.weights import at_least_float32
 
 Loss = Callable[[PyTree, PyTree], jax.Array]
 ARRAYS = {"state", "lengths", "mask", "resets", "context", "key"}  # among the options of scan
@@ -114,16 +115,10 @@ def _analysed(measure: Callable[[Tape], Any], layer: jaxrnn.Cell, xs: PyTree, lo
 
     @jax.jit  # anew for each call, since a cache could not see a change in what `loss` closes over
     def run(*arguments: PyTree) -> Any:
-        layer, xs, arrays = jax.tree.map(_widened, arguments)
+        layer, xs, arrays = jax.tree.map(at_least_float32, arguments)  # a float16 gradient is zero below 1e-7
         return measure(record(layer, xs, objective, arrays | fixed))
 
     return run(layer, xs, arrays)
-
-
-def _widened(array: jax.Array) -> jax.Array:
-    """Half precision as float32, since a float16 gradient is zero below 1e-7."""
-    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
-    return array.astype(jnp.float32) if is_narrow else array
 
 
 def _checked_loss(loss: Loss, state: PyTree, ys: PyTree, lag: jax.Array) -> jax.Array:

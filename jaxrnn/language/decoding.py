@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrnn import masks, weights
 from jaxrnn.cell import Cell, PyTree
 from jaxrnn.checks import as_key, check_count
 from jaxrnn.feedback import Turn, feed_back, read_prompt
@@ -122,10 +123,6 @@ def _begin(model: Cell, prompt: Rows, start: int | None, stop: int | None) -> Tu
     return read_prompt(model, ids.astype(jnp.int32), lengths, state, context)
 
 
-def _widened(logits: jax.Array) -> jax.Array:
-    return logits if logits.dtype.itemsize >= 4 else logits.astype(jnp.float32)
-
-
 def _stops(tokens: jax.Array, stop: int | None) -> jax.Array:
     return jnp.zeros(tokens.shape, bool) if stop is None else tokens == stop
 
@@ -150,8 +147,10 @@ def _generate(
     start: int | None,
     stop: int | None,
 ) -> Generated:
+    is_sound = temperature >= 0 if top_p is None else (temperature >= 0) & (top_p > 0) & (top_p <= 1)
+
     def choose(turn: Turn, logits: jax.Array, draw: jax.Array | None) -> tuple[Turn, jax.Array]:
-        logits = _widened(logits)
+        logits = masks.spoil(is_sound, weights.at_least_float32(logits))
         token = logits.argmax(-1) if draw is None else _sample(logits, draw, temperature, top_k, top_p)
         token = jnp.where(logits.max(-1) > -jnp.inf, token.astype(jnp.int32), -1)
         return Turn(turn.state, token, turn.memory | _stops(token, stop)), token
@@ -172,11 +171,11 @@ def _sample(
     if top_k is not None or top_p is not None:
         logits, ids = jax.lax.top_k(logits, min(top_k or logits.shape[-1], logits.shape[-1]))
     gaps = logits - logits.max(-1, keepdims=True)
-    weights = jnp.where(gaps < 0, jnp.exp(gaps / jnp.asarray(temperature, logits.dtype)), 1)
-    totals = jnp.cumsum(weights, axis=-1)
-    allowed = weights > 0
+    shares = jnp.where(gaps < 0, jnp.exp(gaps / jnp.asarray(temperature, logits.dtype)), 1)
+    totals = jnp.cumsum(shares, axis=-1)
+    allowed = shares > 0
     if top_p is not None:
-        allowed &= totals - weights < jnp.asarray(top_p, logits.dtype) * totals[..., -1:]
+        allowed &= totals - shares < jnp.asarray(top_p, logits.dtype) * totals[..., -1:]
     totals = jnp.where(allowed, totals, -1)
     place = (totals >= draw.astype(totals.dtype) * totals.max(-1, keepdims=True)).argmax(-1)
     return place if ids is None else jnp.take_along_axis(ids, place[..., None], -1)[..., 0]

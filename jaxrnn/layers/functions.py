@@ -52,6 +52,21 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _call_pure(function: Callable[..., Any], params: PyTree, args: tuple[Any, ...], extras: dict[str, Any]) -> Any:
+    """Raises if a module in `params` updates itself, since every row and step would start from its old values."""
+    params = show_constants(params)
+    modules = jax.tree.leaves(params, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
+    before = [jax.tree.leaves(module) for module in modules]
+    result = call_declared(function, name_of(function), (params, *args), extras)
+    for module, leaves in zip(modules, before, strict=True):
+        if [*map(id, leaves)] != [*map(id, jax.tree.leaves(module))]:
+            raise TypeError(
+                f"{type(module).__name__} updates its own variables, as NNX's Dropout and BatchNorm do, but a step "
+                "must be pure. Use jaxrnn.Dropout or jaxrnn.LayerNorm, and keep what changes in the state."
+            )
+    return result
+
+
 class FunctionCell(Cell):
     """What `as_cell` returns."""
 
@@ -64,7 +79,7 @@ class FunctionCell(Cell):
         return self.start(show_constants(self.params))
 
     def __call__(self, state: PyTree, x: PyTree, **extras: Any) -> tuple[PyTree, PyTree]:
-        return call_declared(self.step, name_of(self.step), (show_constants(self.params), state, x), extras)
+        return _call_pure(self.step, self.params, (state, x), extras)
 
 
 class FunctionLayer(Cell):
@@ -75,7 +90,7 @@ class FunctionLayer(Cell):
     input_rank: PyTree = static(default=1)
 
     def __call__(self, state: tuple[()], x: PyTree, **extras: Any) -> tuple[tuple[()], PyTree]:
-        return state, call_declared(self.apply, name_of(self.apply), (show_constants(self.params), x), extras)
+        return state, _call_pure(self.apply, self.params, (x,), extras)
 
 
 def as_cell(
@@ -126,4 +141,9 @@ def wrap_function(layer: Any) -> Any:
         raise TypeError(f"{layer.__name__} is a class, not a layer. Draw one with {layer.__name__}.init(key, ...).")
     if isinstance(layer, Cell) or not callable(layer):
         return layer
+    if hasattr(layer, "trainable_weights") or hasattr(layer, "named_parameters"):
+        raise TypeError(
+            f"{type(layer).__name__} is a layer of Keras or torch, whose weights and dropout jaxrnn cannot reach. Use "
+            "jaxrnn's own layers, or import it with jaxrnn.from_keras or jaxrnn.from_torch."
+        )
     return as_layer(_apply_callable, layer, input_rank=None)

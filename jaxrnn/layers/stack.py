@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrnn import weights
 from jaxrnn.cell import Cell, PyTree, call, child_extras, nested, static
-from jaxrnn.checks import shown
+from jaxrnn.checks import check_switch, shown
 from jaxrnn.layers.bidirectional import Bidirectional
 from jaxrnn.layers.dropout import Dropout
 from jaxrnn.layers.functions import wrap_function
@@ -56,7 +56,7 @@ class Stack(Cell):
             raise TypeError(f"Stack.init: cell must be a class of cell, such as jaxrnn.LSTM, but is {shown(cell)}.")
         if not isinstance(hidden_sizes, Sequence | np.ndarray) or not len(hidden_sizes):
             raise TypeError(f"hidden_sizes must list one size for each layer, as in (64, 64), but is {hidden_sizes!r}.")
-        between = Dropout(dropout)
+        between, bidirectional = Dropout(dropout), check_switch("bidirectional", bidirectional)
         layers: list[Cell] = []
         for layer_key, size in zip(weights.split(key, len(hidden_sizes)), hidden_sizes, strict=True):
             keys = jax.random.split(layer_key, 2 if bidirectional else 1)
