@@ -25,7 +25,9 @@ from jaxrnn.layers.frozen import Frozen
 from jaxrnn.layers.functions import as_cell, as_layer
 from jaxrnn.layers.linear import Linear
 from jaxrnn.layers.norm import LayerNorm
-from jaxrnn.layers.regularisers import RecurrentDropout, WeightDrop, Zoneout
+from jaxrnn.layers.regularisers.recurrent_dropout import RecurrentDropout
+from jaxrnn.layers.regularisers.weight_drop import WeightDrop
+from jaxrnn.layers.regularisers.zoneout import Zoneout
 from jaxrnn.layers.stack import Stack
 from jaxrnn.layers.tied import Tied
 from jaxrnn.layers.window import Window

@@ -16,6 +16,7 @@ from jaxrnn import masks
 from jaxrnn.cell import Cell, PyTree
 from jaxrnn.checks import as_key, check_count
 from jaxrnn.core import arguments
+from jaxrnn.core.layout import find_layout
 from jaxrnn.signatures import check_signature
 
 
@@ -119,7 +120,7 @@ def checked_lengths(
     """Each row's length, after the checks of `scan`. `if_empty` is the fix for an empty row, if that is wrong."""
     given = arguments.Given(xs, state, lengths, context=context)
     arguments.check_kinds(model, given)
-    given, layout = arguments.check_values(model, given, True, False), arguments.find_layout(model, xs, True, False)
+    given, layout = arguments.check_values(model, given, True, False), find_layout(model, xs, True, False)
     arguments.check_shapes(layout, given)
     rows = np.full(layout.batch, layout.steps) if lengths is None else given.lengths
     if if_empty and not isinstance(rows, jax.core.Tracer) and not np.asarray(rows).all():

@@ -16,6 +16,7 @@ from jaxrnn.checks import check_size, check_switch
 from jaxrnn.core import arguments, lowering, primitive, sharding, tracing
 from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
+from jaxrnn.core.layout import find_layout
 from jaxrnn.core.walk import Leaf, Walk
 from jaxrnn.plan import direct, stages
 from jaxrnn.plan.loop import Loop, Operands, Results
@@ -159,7 +160,7 @@ def _call(layer: Cell, given: Given, options: Options) -> Any:
 def run(layer: Cell, given: Given, options: Options, leaf: Leaf) -> Any:
     """What `scan`, `step` and `encode` trace, with `leaf` running each layer."""
     check_layer(layer, "layer")
-    layout = arguments.find_layout(layer, given.xs, options.timed, options.time_major)
+    layout = find_layout(layer, given.xs, options.timed, options.time_major)
     walker = Walk(leaf, options.checkpoint) if options.timed else leaf
 
     def walk(layer: Cell, state: PyTree, xs: PyTree, course: Course) -> tuple[PyTree, PyTree]:

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 from jaxrnn.cell import Cell, PyTree
-from jaxrnn.core.arguments import Given, Layout
+from jaxrnn.core.arguments import Given
 from jaxrnn.core.course import Course
+from jaxrnn.core.layout import Layout
 
 Walker = Callable[[Cell, PyTree, PyTree, Course], tuple[PyTree, PyTree]]
 

@@ -13,7 +13,8 @@ from jaxrnn.interop.states import (
     state_to_onnx,
     state_to_torch,
 )
-from jaxrnn.interop.torch import from_torch, to_torch
+from jaxrnn.interop.torch import from_torch
+from jaxrnn.interop.torch_export import to_torch
 
 __all__ = [
     "from_flax",

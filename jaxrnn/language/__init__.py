@@ -1,6 +1,7 @@
 """Language models: text to ids, the probability of a sequence, and decoding, for any cell from ids to logits."""
 
-from jaxrnn.language.decoding import Beams, Generated, beam_search, generate
+from jaxrnn.language.beams import Beams, beam_search
+from jaxrnn.language.sampling import Generated, generate
 from jaxrnn.language.scoring import log_prob, perplexity
 from jaxrnn.language.vocabulary import Vocabulary
 

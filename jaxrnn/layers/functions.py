@@ -56,15 +56,20 @@ def _call_pure(function: Callable[..., Any], params: PyTree, args: tuple[Any, ..
     """Raises if a module in `params` updates itself, since every row and step would start from its old values."""
     params = show_constants(params)
     modules = jax.tree.leaves(params, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
-    before = [jax.tree.leaves(module) for module in modules]
+    before = [(module, jax.tree.leaves(module)) for module in modules]
+    watched = [pair for pair in before if _still_holds(*pair)]  # some classes make new leaves at each flattening
     result = call_declared(function, name_of(function), (params, *args), extras)
-    for module, leaves in zip(modules, before, strict=True):
-        if [*map(id, leaves)] != [*map(id, jax.tree.leaves(module))]:
+    for module, leaves in watched:
+        if not _still_holds(module, leaves):
             raise TypeError(
                 f"{type(module).__name__} updates its own variables, as NNX's Dropout and BatchNorm do, but a step "
                 "must be pure. Use jaxrnn.Dropout or jaxrnn.LayerNorm, and keep what changes in the state."
             )
     return result
+
+
+def _still_holds(module: PyTree, leaves: list[Any]) -> bool:
+    return [*map(id, leaves)] == [*map(id, jax.tree.leaves(module))]
 
 
 class FunctionCell(Cell):

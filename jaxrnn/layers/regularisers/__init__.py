@@ -1,0 +1,1 @@
+"""Wrappers that regularise the recurrence of any cell."""
