@@ -1,9 +1,12 @@
 """No damage to a file or a set of weights gives other numbers, where the format can tell."""
 
+import zlib
+
 import jax
 import numpy as np
 import optax
 import pytest
+import safetensors
 from flax import linen, traverse_util
 from support import assert_close, normal, random_like
 
@@ -27,6 +30,14 @@ def test_a_changed_bit_anywhere_in_a_saved_file_is_refused_or_harmless(tmp_path)
         else:
             assert_close(loaded, layer, tolerance=0)
     assert "do not match its checksum" in messages[-1]
+
+
+def test_the_checksum_is_the_one_that_the_manual_defines(tmp_path):
+    jaxrnn.save(path := tmp_path / "model", jaxrnn.Linear(weight := normal(3, 2), bias := normal(2)))
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    tensors = b"bias float32 [2]" + bias.tobytes() + b"weight float32 [3, 2]" + weight.tobytes()
+    assert int(metadata["checksum"], 16) == zlib.crc32(metadata["structure"].encode() + tensors)
 
 
 @pytest.mark.parametrize("part", ["arrays", "notes"])
