@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxrnn.backends import cpu, portable, scan
+from jaxrnn.backends import cpu, gpu, portable, scan
 from jaxrnn.plan.loop import Levels, Loop, Operands, Results, under
 
-NO_KERNEL = "there is a kernel only for CPUs"
+NO_KERNEL = "there is a kernel only for CPUs and NVIDIA GPUs"
 
 
 def refusal(reason: str, backend: str = "kernel") -> ValueError:
@@ -22,10 +22,10 @@ def refusal(reason: str, backend: str = "kernel") -> ValueError:
 
 def plain(*arrays: jax.Array, loop: Loop, levels: Levels, guard: bool = False) -> tuple[jax.Array, ...]:
     """What the primitive means."""
-    return _on_flat_arrays(functools.partial(scan.run, loop, guard=guard), loop, levels)(*arrays)
+    return on_flat_arrays(functools.partial(scan.run, loop, guard=guard), loop, levels)(*arrays)
 
 
-def _on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Levels) -> Callable[..., Any]:
+def on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Levels) -> Callable[..., Any]:
     return under(levels, lambda *arrays: run(loop.operands(arrays)).flat())
 
 
@@ -33,7 +33,7 @@ def portably(context: Any, *values: Any, loop: Loop, backend: str, levels: Level
     if backend == "kernel":
         raise refusal(NO_KERNEL)
     copies = math.prod(size for size, _ in levels)
-    run = _on_flat_arrays(functools.partial(portable.run, loop, backend, copies=copies), loop, levels)
+    run = on_flat_arrays(functools.partial(portable.run, loop, backend, copies=copies), loop, levels)
     return mlir.lower_fun(run)(context, *values)
 
 
@@ -48,6 +48,18 @@ def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels
         elif backend == "kernel":
             raise refusal(reason)
     return mlir.lower_fun(run)(context, *values)
+
+
+def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
+    """The kernel has not run on a device, so it is taken only when asked for."""
+    if backend != "kernel" or not all(size for size, _ in levels):
+        return portably(context, *values, loop=loop, backend=backend.replace("kernel", "scan"), levels=levels)
+    if reason := _context_obstacle(context):
+        raise refusal(reason)
+    try:
+        return mlir.lower_fun(on_flat_arrays(functools.partial(gpu.run, loop), loop, levels))(context, *values)
+    except gpu.Unsupported as error:
+        raise refusal(str(error)) from None
 
 
 def _context_obstacle(context: Any) -> str | None:

@@ -61,6 +61,7 @@ loop_p.def_abstract_eval(lambda *_, loop, backend, levels: _result_types(loop, l
 loop_p.def_impl(lambda *arrays, loop, backend, levels: plain(*arrays, loop=loop, levels=levels))
 mlir.register_lowering(loop_p, lowering.portably)
 mlir.register_lowering(loop_p, lowering.for_cpu, platform="cpu")
+mlir.register_lowering(loop_p, lowering.for_cuda, platform="cuda")
 
 
 # Differentiation

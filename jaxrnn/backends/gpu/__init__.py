@@ -1,0 +1,61 @@
+"""A kernel for Hopper GPUs, generated from a loop's equations with Pallas' Mosaic GPU.
+
+loop --translate--> program --placement--> blocks and their memory --kernel--> one launch
+
+Only the recurrence is in the kernel. XLA does the rest before and after it, on all steps at once.
+"""
+
+from __future__ import annotations
+
+import jax
+
+from jaxrnn.backends import scan
+from jaxrnn.backends.gpu import placement, translate
+from jaxrnn.backends.gpu.program import Unsupported
+from jaxrnn.plan import direct
+from jaxrnn.plan.loop import Loop, Operands, Results
+
+__all__ = ["Unsupported", "obstacle", "run"]
+
+OLDEST_JAX = (0, 11, 2)
+HOPPER = "9.0"
+
+
+def run(loop: Loop, operands: Operands) -> Results:
+    """The results of `loop`. Raises `Unsupported`."""
+    return scan.around(_launch, loop, operands, leaves=_always)
+
+
+def obstacle(loop: Loop, operands: Operands) -> str | None:
+    """Why `run` would raise, if it would."""
+
+    def check(loop: Loop, operands: Operands) -> Results:
+        _planned(loop)
+        return direct.run(loop, operands, guard=False)
+
+    try:
+        scan.around(check, loop, operands, leaves=_always)
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def _always(*_: object) -> bool:
+    """Steps follow one another and leave most of the device idle, so all work that can leave the loop does."""
+    return True
+
+
+def _launch(loop: Loop, operands: Operands) -> Results:
+    placed = _planned(loop)
+    from jaxrnn.backends.gpu import launch  # Pallas is slow to import
+
+    return launch.run(placed, operands)
+
+
+def _planned(loop: Loop) -> placement.Placement:
+    if jax.__version_info__ < OLDEST_JAX:
+        raise Unsupported(f"needs jax {'.'.join(map(str, OLDEST_JAX))} or newer, and this is {jax.__version__}")
+    # Mosaic GPU builds for the default device, or for Hopper if that is no GPU.
+    if (capability := getattr(jax.devices()[0], "compute_capability", HOPPER)) != HOPPER:
+        raise Unsupported(f"is for compute capability {HOPPER} (H100, H200), and this device has {capability}")
+    return placement.place(translate.translate(loop))

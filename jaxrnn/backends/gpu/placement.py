@@ -1,0 +1,79 @@
+"""Where a program's parts run, and which of its weights stay in shared memory."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrnn.backends.gpu.program import ROWS, UNITS, Product, Program, Unsupported
+
+SHARED_BYTES = 226 * 1024  # what a block of an H100 may have, less room for its barriers
+BLOCK_REGISTERS = 2**16
+THREADS = 128  # in a warpgroup, which is what runs a part
+SPARE_REGISTERS = 64  # of a thread, for addresses and a step's temporaries
+LARGEST_CLUSTER = 8  # that every Hopper device can schedule
+STREAM_SLOTS = 2  # one chunk is multiplied while the next arrives
+
+
+class Parts(enum.Enum):
+    """What the parts of the same rows are to each other."""
+
+    APART = "blocks that never meet, since the step has no matmul or sum"
+    BLOCK = "the warpgroups of one block"
+    CLUSTER = "the blocks of one cluster"
+
+
+class Placement(NamedTuple):
+    program: Program
+    parts: Parts
+    streamed: tuple[int, ...]  # for each product, how many of a part's chunks are fetched again at every step
+
+
+def place(program: Program) -> Placement:
+    """One block if it holds everything, as its parts meet soonest; else a cluster. Raises `Unsupported`."""
+    products = program.products
+    placed = Placement(program, Parts.BLOCK if products else Parts.APART, (0,) * len(products))
+    if not products or (_shared_bytes(placed) <= SHARED_BYTES and (program.parts == 1 or _has_registers(program))):
+        return placed
+    width = max(map(max, program.segments.values()))
+    if program.parts > LARGEST_CLUSTER:
+        raise Unsupported(f"takes widths up to {LARGEST_CLUSTER * UNITS} around a matmul, and this step has {width}")
+    placed = placed._replace(parts=Parts.CLUSTER)
+    while _shared_bytes(placed) > SHARED_BYTES:
+        counts = [max(count, STREAM_SLOTS) + 1 for count in placed.streamed]
+        open_to = [i for i, product in enumerate(products) if product.dot and counts[i] <= program.chunks(product)]
+        if not open_to:
+            raise Unsupported(f"has too little shared memory for this step's matmuls at width {width} and precision")
+        index = max(open_to, key=lambda i: _chunk_bytes(program, products[i]))
+        placed = placed._replace(streamed=(*placed.streamed[:index], counts[index], *placed.streamed[index + 1 :]))
+    return placed
+
+
+def slots(program: Program, product: Product, streamed: int) -> int:
+    """The chunks that a part has room for. All the chunks of a sum are the same ones."""
+    return program.chunks(product) - streamed + min(streamed, STREAM_SLOTS) if product.dot else 1
+
+
+def _chunk_bytes(program: Program, product: Product) -> int:
+    return math.prod(program.chunk_shape(product)) * np.dtype(product.passes.dtype).itemsize
+
+
+def _shared_bytes(placed: Placement) -> int:
+    program, total = placed.program, 0
+    warpgroups, vectors = (program.parts, 2) if placed.parts is Parts.BLOCK else (1, 1)
+    for product, streamed in zip(program.products, placed.streamed, strict=True):
+        vector = program.chunks(product) * ROWS * program.chunk_shape(product)[1]
+        total += vectors * vector * np.dtype(product.passes.dtype).itemsize
+        total += warpgroups * slots(program, product, streamed) * _chunk_bytes(program, product)
+    return total
+
+
+def _has_registers(program: Program) -> bool:
+    """Whether a block has them for every part's tiles: two steps' inputs, and all else that outlives an operation."""
+    reads, writes = program.loop.reads, program.loop.writes
+    held = *reads.inputs, *reads.inputs, *reads.state, *program.constants, *writes.outputs
+    tiles = program.tiles([*held, *(product.result for product in program.products)])
+    return program.parts * (tiles * UNITS * ROWS + THREADS * SPARE_REGISTERS) <= BLOCK_REGISTERS
