@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 
 import jax
 import numpy as np
@@ -75,7 +76,7 @@ def dot(first, second):
     return sum((a * b).sum().real for a, b in pairs if is_inexact(a))
 
 
-def check(layer, problem, *, backend, reverse=False, time_major=False, batch=None, checkpoint=False):
+def check(layer, problem, *, backend, reverse=False, time_major=False, batch=None, checkpoint=False, run=operator.call):
     """Values must equal the oracle's, and each array's gradient its finite differences."""
     rng = np.random.default_rng(1)
     fixed = {name: problem[name] for name in ("lengths", "mask", "resets") if name in problem}
@@ -84,8 +85,8 @@ def check(layer, problem, *, backend, reverse=False, time_major=False, batch=Non
     cotangents = jax.tree.map(lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)), random_like(expected, rng))
     read = read_steps(problem)
     layout = {"batch": read.shape[:1] if batch is None else batch, "reverse": reverse, "time_major": time_major}
-    returned = results_and_gradients(varied, fixed, cotangents, **layout, backend=backend, checkpoint=checkpoint)
-    results, gradients = jax.device_get(returned)
+    function = functools.partial(results_and_gradients, **layout, backend=backend, checkpoint=checkpoint)
+    results, gradients = jax.device_get(run(function, varied, fixed, cotangents))
 
     assert_close(results, expected)
     for leaf in filter(is_inexact, jax.tree.leaves((results[1], gradients["xs"]))):

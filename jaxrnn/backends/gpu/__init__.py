@@ -8,11 +8,13 @@ Only the recurrence is in the kernel. XLA does the rest before and after it, on 
 from __future__ import annotations
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jaxrnn.backends import scan
 from jaxrnn.backends.gpu import placement, translate
 from jaxrnn.backends.gpu.program import Unsupported
 from jaxrnn.plan import direct
+from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands, Results
 
 __all__ = ["Unsupported", "obstacle", "run"]
@@ -23,7 +25,7 @@ HOPPER = "9.0"
 
 def run(loop: Loop, operands: Operands) -> Results:
     """The results of `loop`. Raises `Unsupported`."""
-    return scan.around(_launch, loop, operands, leaves=_always)
+    return scan.around(_launch, loop, operands, leaves=_leaves)
 
 
 def obstacle(loop: Loop, operands: Operands) -> str | None:
@@ -34,15 +36,17 @@ def obstacle(loop: Loop, operands: Operands) -> str | None:
         return direct.run(loop, operands, guard=False)
 
     try:
-        scan.around(check, loop, operands, leaves=_always)
+        scan.around(check, loop, operands, leaves=_leaves)
     except Unsupported as error:
         return str(error)
     return None
 
 
-def _always(*_: object) -> bool:
-    """Steps follow one another and leave most of the device idle, so all work that can leave the loop does."""
-    return True
+def _leaves(loop: Loop, equation: JaxprEqn) -> bool:
+    """All that can leave the loop does, except elementwise work for the state, whose results take memory to pass."""
+    if not translate.is_tile_by_tile(equation):
+        return True
+    return not any(equation is other for other in eq.needed(loop.equations, loop.writes.state))
 
 
 def _launch(loop: Loop, operands: Operands) -> Results:

@@ -29,9 +29,10 @@ class Arrays(NamedTuple):
     products: tuple[Any, ...]  # each one's weights, or its mailbox
 
 
-def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, *scratch: Scratch) -> None:
+def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: Any, scratch: Sequence[Scratch]) -> None:
     program, loop = placed.program, placed.program.loop
     mine = jax.lax.axis_index("group"), jax.lax.axis_index("part")
+    scratch = [own._replace(chunks=ones) if own.chunks is None else own for own in scratch]
     arguments = zip(program.products, placed.streamed, reads.products, writes.products, scratch, strict=True)
     multipliers = {product.result: Multiplier(placed, product, *rest) for product, *rest in arguments}
     first, count = _load(reads.once.at[mine]), program.tiles(loop.reads.state)

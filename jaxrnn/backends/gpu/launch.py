@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -54,7 +53,7 @@ def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arra
         Parts.BLOCK: {"num_threads": program.parts, "thread_name": "part"},
         Parts.CLUSTER: {"cluster": (program.parts,), "cluster_names": ("part",)},
     }[placed.parts]
-    scratch = [*map(functools.partial(products.scratch, placed), program.products, placed.streamed)]
+    scratch = products.scratch(placed)
     arrays, structure = jax.tree.flatten((reads, types))
 
     def jaxrnn_loop(*references: Any) -> None:
@@ -62,7 +61,8 @@ def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arra
             placed, masked, *jax.tree.unflatten(structure, references[: len(arrays)]), *references[len(arrays) :]
         )
 
-    options = plgpu.CompilerParams(reduction_scratch_bytes=0)
+    # Every layout is stated, so the default semantics would spend half the compile time inferring them for nothing.
+    options = plgpu.CompilerParams(reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane)
     call = plgpu.kernel(
         jaxrnn_loop, out_type=jax.tree.leaves(types), scratch_types=scratch, compiler_params=options, **grid
     )

@@ -20,9 +20,10 @@ def _flag(test: Callable[..., Tile]) -> Callable[..., Tile]:
 
 
 def _log1p(x: Tile) -> Tile:
-    """The ratio undoes the rounding of 1 + x."""
-    near = 1.0 + x
-    return jnp.where((near == 1.0) | (near == jnp.inf), x, lax.log(near) * (x / (near - 1.0)))
+    """Near zero, 1 + x would lose the digits of x, so this is the series of 2 artanh(x / (2 + x))."""
+    ratio = x / (2.0 + x)
+    series = functools.reduce(lambda total, n: total * (ratio * ratio) + 2.0 / n, (7, 5, 3, 1), 2.0 / 9)
+    return jnp.where(abs(x) < 0.25, ratio * series, lax.log(1.0 + x))
 
 
 def _expm1(x: Tile) -> Tile:

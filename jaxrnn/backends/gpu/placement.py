@@ -31,6 +31,15 @@ class Placement(NamedTuple):
     parts: Parts
     streamed: tuple[int, ...]  # for each product, how many of a part's chunks are fetched again at every step
 
+    @property
+    def warpgroups(self) -> int:
+        return self.program.parts if self.parts is Parts.BLOCK else 1
+
+    @property
+    def turns(self) -> int:
+        """The copies of a vector in shared memory. In a cluster, the two turns are in global memory."""
+        return 2 if self.parts is Parts.BLOCK else 1
+
 
 def place(program: Program) -> Placement:
     """One block if it holds everything, as its parts meet soonest; else a cluster. Raises `Unsupported`."""
@@ -53,8 +62,8 @@ def place(program: Program) -> Placement:
 
 
 def slots(program: Program, product: Product, streamed: int) -> int:
-    """The chunks that a part has room for. All the chunks of a sum are the same ones."""
-    return program.chunks(product) - streamed + min(streamed, STREAM_SLOTS) if product.dot else 1
+    """The chunks that a part has room for. A sum needs none, as all sums share one matrix of ones."""
+    return program.chunks(product) - streamed + min(streamed, STREAM_SLOTS) if product.dot else 0
 
 
 def _chunk_bytes(program: Program, product: Product) -> int:
@@ -62,11 +71,11 @@ def _chunk_bytes(program: Program, product: Product) -> int:
 
 
 def _shared_bytes(placed: Placement) -> int:
-    program, total = placed.program, 0
-    warpgroups, vectors = (program.parts, 2) if placed.parts is Parts.BLOCK else (1, 1)
+    program, warpgroups = placed.program, placed.warpgroups
+    total = warpgroups * max((_chunk_bytes(program, p) for p in program.products if p.dot is None), default=0)
     for product, streamed in zip(program.products, placed.streamed, strict=True):
         vector = program.chunks(product) * ROWS * program.chunk_shape(product)[1]
-        total += vectors * vector * np.dtype(product.passes.dtype).itemsize
+        total += placed.turns * vector * np.dtype(product.passes.dtype).itemsize
         total += warpgroups * slots(program, product, streamed) * _chunk_bytes(program, product)
     return total
 

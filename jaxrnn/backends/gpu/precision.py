@@ -33,6 +33,16 @@ def _terms(x: jax.Array, order: tuple[str, ...]) -> tuple[jax.Array, ...]:
     return tuple(terms[name]() for name in order)
 
 
+def _thirds(x: jax.Array) -> tuple[jax.Array, ...]:
+    """Three bfloat16 terms, which between them have all of a float32's bits."""
+    terms = []
+    for _ in range(3):
+        terms.append(x.astype(jnp.bfloat16))
+        taken = terms[-1].astype(jnp.float32)
+        x = jnp.where(abs(taken) < jnp.inf, x - taken, jnp.zeros_like(x))
+    return tuple(terms)
+
+
 def _tf32(weight: tuple[str, ...], vector: tuple[str, ...]) -> Passes:
     return Passes(jnp.float32, len(vector), *(functools.partial(_terms, order=order) for order in (weight, vector)))
 
@@ -43,7 +53,7 @@ def _narrow(dtype: Any) -> Passes:
 
 TF32 = _tf32(("high",), ("high",))
 TF32_THRICE = _tf32(("high", "finite", "low"), ("high", "low", "finite"))  # 22 of a float32's 24 bits
-SUM = _tf32((), ("high", "low"))
+SUM = Passes(jnp.bfloat16, 3, lambda ones: (ones,) * 3, _thirds)
 NARROW = {"bfloat16": _narrow(jnp.bfloat16), "float16": _narrow(jnp.float16)}
 PRESETS = {
     "BF16_BF16_F32": NARROW["bfloat16"],

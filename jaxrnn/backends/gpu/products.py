@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrnn.backends.gpu import placement
+from jaxrnn.backends.gpu import placement, precision
 from jaxrnn.backends.gpu.maths import Tile
 from jaxrnn.backends.gpu.placement import STREAM_SLOTS, Parts, Placement
 from jaxrnn.backends.gpu.program import ROWS, UNITS, Product
@@ -35,22 +35,31 @@ class Scratch(NamedTuple):
     met: Any  # a barrier for each turn
 
 
-def scratch(placed: Placement, product: Product, streamed: int) -> Scratch:
-    program, dtype = placed.program, product.passes.dtype
-    height, depth = program.chunk_shape(product)
+def scratch(placed: Placement) -> tuple[Any, list[Scratch]]:
+    """The matrix of ones that sums share, if there are any, and each product's own memory."""
+    program = placed.program
+
+    def of(product: Product, streamed: int) -> Scratch:
+        (height, depth), dtype = program.chunk_shape(product), product.passes.dtype
+        slots = placement.slots(program, product, streamed)
+        return Scratch(
+            _for_tensor_cores((placed.warpgroups, slots, height, depth), dtype) if slots else None,
+            _for_tensor_cores((placed.turns, program.chunks(product) * ROWS, depth), dtype),
+            plgpu.Barrier(num_barriers=placed.warpgroups),
+            plgpu.Barrier(num_barriers=STREAM_SLOTS),
+            plgpu.Barrier(num_arrivals=program.parts, num_barriers=2)
+            if placed.parts is Parts.BLOCK
+            else plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=2),
+        )
+
+    has_sum = any(product.dot is None for product in program.products)
+    ones = _for_tensor_cores((placed.warpgroups, 1, UNITS, UNITS), precision.SUM.dtype) if has_sum else None
+    return ones, [*map(of, program.products, placed.streamed)]
+
+
+def _for_tensor_cores(shape: tuple[int, ...], dtype: Any) -> Any:
     tiling = plgpu.TilingTransform((8, SWIZZLE // np.dtype(dtype).itemsize))
-    memory = functools.partial(plgpu.SMEM, dtype=dtype, transforms=(tiling, plgpu.SwizzleTransform(SWIZZLE)))
-    if placed.parts is Parts.BLOCK:
-        warpgroups, turns, met = program.parts, 2, plgpu.Barrier(num_arrivals=program.parts, num_barriers=2)
-    else:
-        warpgroups, turns, met = 1, 1, plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=2)
-    return Scratch(
-        memory((warpgroups, placement.slots(program, product, streamed), height, depth)),
-        memory((turns, program.chunks(product) * ROWS, depth)),
-        plgpu.Barrier(num_barriers=warpgroups),
-        plgpu.Barrier(num_barriers=STREAM_SLOTS),
-        met,
-    )
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(SWIZZLE)))
 
 
 def mailbox(placed: Placement, product: Product, groups: int) -> jax.ShapeDtypeStruct | None:
@@ -76,7 +85,7 @@ class Multiplier:
         self.slots, self.loaded = scratch.chunks.at[warpgroup], scratch.loaded.at[warpgroup]
         self.chunks = self.program.chunks(product)
         if product.dot is None:
-            self.slots[0] = plgpu.layout_cast(jnp.ones((UNITS, UNITS), jnp.float32), plgpu.Layout.WGMMA)
+            self.slots[0] = plgpu.layout_cast(jnp.ones((UNITS, UNITS), precision.SUM.dtype), plgpu.Layout.WGMMA)
             return
         self.weights = weights.at[self.part]
 
@@ -90,7 +99,7 @@ class Multiplier:
         _each(0, min(self.streamed, STREAM_SLOTS), self.refill)
         vector = self.gathered(step & 1, self.without_padding(tiles))
         height, _ = self.program.chunk_shape(self.product)
-        return tiles_of(pl.run_scoped(lambda total: self.multiplied(total, vector), plgpu.ACC((height, ROWS))))
+        return tiles_of(pl.run_scoped(lambda total: self.multiplied(total, vector, step), plgpu.ACC((height, ROWS))))
 
     def kept_slot(self, chunk: Index) -> Any:
         return self.slots.at[chunk - self.streamed if self.product.dot else 0]
@@ -138,9 +147,12 @@ class Multiplier:
             plgpu.barrier_wait(self.loaded)
         return vector
 
-    def multiplied(self, total: Any, vector: Any) -> jax.Array:
+    def multiplied(self, total: Any, vector: Any, step: jax.Array) -> jax.Array:
+        # LLVM would work out the address of every operand before the time loop, and they would spill.
+        zero = jax.lax.optimization_barrier(step) - step
+
         def add(chunk: Index, slot: Any) -> None:
-            plgpu.wgmma(total, slot, vector.at[pl.ds(chunk * ROWS, ROWS)].transpose((1, 0)))
+            plgpu.wgmma(total, slot, vector.at[pl.ds((chunk + zero) * ROWS, ROWS)].transpose((1, 0)))
 
         def add_streamed(chunk: Index) -> None:
             slot, refilled = self.stream_slot(chunk)
@@ -151,12 +163,11 @@ class Multiplier:
 
         # The chunks that stay come while the first refills are on their way.
         _each(0, min(self.streamed, STREAM_SLOTS), add_streamed)
-        _each(self.streamed, self.chunks, lambda chunk: add(chunk, self.kept_slot(chunk)))
+        _each(self.streamed, self.chunks, lambda chunk: add(chunk, self.kept_slot(chunk + zero)))
         _each(STREAM_SLOTS, self.streamed, add_streamed)
         return total[...]
 
 
 def _each(start: int, stop: int, action: Callable[[Index], None]) -> None:
-    """A real loop. Unrolled, every chunk's addresses are computed outside the time loop, and spill."""
     if start < stop:
         pl.loop(start, stop)(action)

@@ -37,6 +37,19 @@ def translate(loop: Loop) -> Program:
     return Program(loop, instructions, constants, segments.cut(loop, instructions, values))
 
 
+def is_tile_by_tile(equation: JaxprEqn) -> bool:
+    """Whether the kernel has `equation`, and needs no other part and few cuts for it."""
+    name, sizes = equation.primitive.name, {atom.aval.size for atom in equation.invars}
+    if not TYPES.issuperset(atom.aval.dtype for atom in (*equation.invars, *equation.outvars)):
+        return False
+    return _is_map(equation) or (name == "broadcast_in_dim" and sizes == {1})
+
+
+def _is_map(equation: JaxprEqn) -> bool:
+    sizes = {1, equation.outvars[0].aval.size}
+    return equation.primitive.name in maths.FUNCTIONS and all(atom.aval.size in sizes for atom in equation.invars)
+
+
 def _operands(instruction: Instruction) -> Sequence[Atom]:
     match instruction:
         case Map(operands=operands):
@@ -68,7 +81,7 @@ def _instructions(loop: Loop, equation: JaxprEqn) -> Iterator[Instruction]:
             if var.aval.size == 1 and runs[0].source.aval.size > 1:
                 raise Unsupported("cannot take a single element out of a vector in its loop")
             yield Join(var, runs)
-    elif name in maths.FUNCTIONS and {1, result.aval.size}.issuperset(sizes):
+    elif _is_map(equation):
         yield Map(result, _narrowing(maths.function(equation), result), tuple(operands))
     else:
         raise Unsupported(f"has no {name} of {', '.join(atom.aval.str_short() for atom in operands)} in its loop")
