@@ -9,11 +9,12 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # This release of torch is the one that results are compared with. Any from 2.9 on will do: make peers TORCH=torch
 TORCH ?= torch==2.13.0
 
-.PHONY: help demo test soak bench peers lint
+.PHONY: help demo test test-gpu soak bench peers lint
 
 help:
 	@echo "make demo    train a character language model (ARGS=FILE for your own text)"
 	@echo "make test    run the tests; those that need a peer are skipped until 'make peers'"
+	@echo "make test-gpu  interpret the GPU kernel, and compile for an H100; needs Linux and Python 3.12, but no GPU"
 	@echo "make soak    run the back ends' long randomised tests"
 	@echo "make bench   install the peers and race them (ARGS=--help for the suites)"
 	@echo "make peers   install torch, ONNX Runtime and Keras"
@@ -24,6 +25,10 @@ demo: $(VENV)/.has-plots
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# Each part of an interpreted kernel blocks one of XLA's threads while it waits for the others.
+test-gpu: $(VENV)/.has-h100
+	PJRT_NPROC=16 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 tests/gpu tests/backends/test_launches.py $(ARGS)
 
 soak: $(VENV)/.has-test
 	JAXRNN_SOAK=1 $(BIN)/python -m pytest tests/backends $(ARGS)

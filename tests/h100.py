@@ -9,7 +9,7 @@ from jax.experimental import topologies
 
 needs_plugin = pytest.mark.skipif(
     not any(d.name.replace("_", "-").startswith("jax-cuda") for d in importlib.metadata.distributions()),
-    reason="needs JAX's CUDA plugin: make test-h100",
+    reason="needs JAX's CUDA plugin: make test-gpu",
 )
 
 KIB = 1024

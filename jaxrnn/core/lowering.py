@@ -11,6 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxrnn.backends import cpu, gpu, portable, scan
+from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Levels, Loop, Operands, Results, under
 
 NO_KERNEL = "there is a kernel only for CPUs and NVIDIA GPUs"
@@ -29,12 +30,21 @@ def on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Level
     return under(levels, lambda *arrays: run(loop.operands(arrays)).flat())
 
 
+def lowered(run: Callable[..., Any], loop: Loop, context: Any, values: Any) -> Any:
+    """A program may be lowered outside the `jax.enable_x64` block in which a part of it was traced."""
+    equations, _ = eq.inline(loop.equations, loop.writes.flat(), eq.ALL_CALLS, None)
+    types = {var.aval.dtype for var in (*loop.reads.flat(), *eq.written_by(equations))}
+    is_wide = any(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype for dtype in types)
+    with jax.enable_x64(jax.enable_x64.value or is_wide):
+        return mlir.lower_fun(run)(context, *values)
+
+
 def portably(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
     if backend == "kernel":
         raise refusal(NO_KERNEL)
     copies = math.prod(size for size, _ in levels)
     run = on_flat_arrays(functools.partial(portable.run, loop, backend, copies=copies), loop, levels)
-    return mlir.lower_fun(run)(context, *values)
+    return lowered(run, loop, context, values)
 
 
 def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
@@ -47,7 +57,7 @@ def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels
             run = functools.partial(cpu.run, loop, levels)
         elif backend == "kernel":
             raise refusal(reason)
-    return mlir.lower_fun(run)(context, *values)
+    return lowered(run, loop, context, values)
 
 
 def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
@@ -57,7 +67,7 @@ def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Level
     if reason := _context_obstacle(context):
         raise refusal(reason)
     try:
-        return mlir.lower_fun(on_flat_arrays(functools.partial(gpu.run, loop), loop, levels))(context, *values)
+        return lowered(on_flat_arrays(functools.partial(gpu.run, loop), loop, levels), loop, context, values)
     except gpu.Unsupported as error:
         raise refusal(str(error)) from None
 

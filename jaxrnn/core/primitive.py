@@ -120,6 +120,10 @@ def _linear_plain(*arrays: jax.Array, plan: derivative.Derivative, backend: str,
     return under(levels, tangents_out)(*arrays)
 
 
+def _lower_linear(context: Any, *values: Any, **params: Any) -> Any:
+    return lowering.lowered(functools.partial(_linear_plain, **params), params["plan"].loop, context, values)
+
+
 def _linear_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     varied = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
     return _jvp_of(functools.partial(_linear_plain, **params), primals, keep(tangents, varied), varied)
@@ -163,7 +167,7 @@ ad.primitive_jvps[linear_p] = _linear_jvp
 ad.primitive_transposes[linear_p] = _transpose
 linear_p.def_impl(_linear_plain)
 linear_p.def_abstract_eval(lambda *_, plan, backend, levels: [*filter(eq.is_inexact, _result_types(plan.loop, levels))])
-mlir.register_lowering(linear_p, mlir.lower_fun(_linear_plain))
+mlir.register_lowering(linear_p, _lower_linear)
 
 
 # Batching

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrnn.backends import cpu, parallel, portable, scan
+from jaxrnn.backends import cpu, gpu, parallel, portable, scan
 from jaxrnn.cell import Cell, PyTree
 from jaxrnn.core import arguments, lowering, primitive, running, tracing
 from jaxrnn.core.course import Course
@@ -75,10 +75,12 @@ def _choice(loop: Loop, operands: Operands, backend: str) -> tuple[str, str, str
     if backend in ("scan", "parallel"):
         return backend, backend, "it was asked for"
     ((loop, operands),) = _bound_loops(loop, operands)
-    if jax.default_backend() != "cpu":
-        chosen, reason = portable.choose(loop, backend)
+    obstacle: Callable[[Loop], str | None] = functools.partial(cpu.obstacle, insist=backend == "kernel")
+    if backend == "kernel" and jax.default_backend() == "gpu":
+        obstacle = gpu.obstacle
+    elif jax.default_backend() != "cpu":
+        chosen, reason = ("scan", lowering.NO_KERNEL) if backend == "kernel" else portable.choose(loop, backend)
         return chosen, chosen, reason
-    obstacle = functools.partial(cpu.obstacle, insist=backend == "kernel")
     if reason := obstacle(loop):
         return "scan", "scan", reason
     if reason := _gradient_obstacle(loop, operands, obstacle):

@@ -63,10 +63,18 @@ def test_reversed_and_time_major_without_padding(name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_names_what_is_in_the_way(name):
+def test_explain_names_what_is_in_the_way(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     entry = catalog.BY_NAME[name]
-    with pytest.raises(Exception, match=f"the GPU kernel {REFUSED[name]}"):
-        conformance.check(entry.layer, conformance.draw_problem(entry), backend="kernel", run=hopper.run)
+    (line,) = jaxrnn.explain(entry.layer, **conformance.draw_problem(entry), backend="kernel").entries
+    assert f"the GPU kernel {REFUSED[name]}" in line.reason
+
+
+def test_explain_gives_the_kernel_only_when_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    cell, xs = catalog.BY_NAME["LSTM"].layer, normal(2, 4, 3)
+    lines = [jaxrnn.explain(cell, xs, backend=backend).entries[0] for backend in ("kernel", "auto")]
+    assert [(line.backend, line.gradient_backend) for line in lines] == [("kernel", "kernel"), ("scan", "scan")]
 
 
 # The cell, its width, the matmul precision, how its parts are placed, and whether weights are streamed.

@@ -28,15 +28,20 @@ def run(loop: Loop, operands: Operands) -> Results:
     return scan.around(_launch, loop, operands, leaves=_leaves)
 
 
-def obstacle(loop: Loop, operands: Operands) -> str | None:
+def obstacle(loop: Loop) -> str | None:
     """Why `run` would raise, if it would."""
 
     def check(loop: Loop, operands: Operands) -> Results:
         _planned(loop)
         return direct.run(loop, operands, guard=False)
 
+    def on_zeros() -> Results:
+        axes = (), (loop.batch,), (loop.batch,), (loop.batch, loop.steps)
+        zeros = [tuple(eq.zeros(var, *sizes) for var in group) for group, sizes in zip(loop.reads, axes, strict=False)]
+        return scan.around(check, loop, Operands(*zeros), leaves=_leaves)
+
     try:
-        scan.around(check, loop, operands, leaves=_leaves)
+        jax.eval_shape(on_zeros)
     except Unsupported as error:
         return str(error)
     return None

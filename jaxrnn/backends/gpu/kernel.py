@@ -34,7 +34,7 @@ def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: A
     mine = jax.lax.axis_index("group"), jax.lax.axis_index("part")
     scratch = [own._replace(chunks=ones) if own.chunks is None else own for own in scratch]
     arguments = zip(program.products, placed.streamed, reads.products, writes.products, scratch, strict=True)
-    multipliers = {product.result: Multiplier(placed, product, *rest) for product, *rest in arguments}
+    multipliers = {own[0].result: Multiplier(placed, *own) for own in arguments}
     first, count = _load(reads.once.at[mine]), program.tiles(loop.reads.state)
     constants = _named(program, program.constants, first[count:])
 

@@ -47,12 +47,12 @@ def run(placed: Placement, operands: Operands) -> Results:
 
 def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arrays:
     program, groups = placed.program, len(reads.once)
-    grid: dict[str, Any] = {"grid": (groups,), "grid_names": ("group",)}
-    grid |= {
+    grids: dict[Parts, dict[str, Any]] = {
         Parts.APART: {"grid": (groups, program.parts), "grid_names": ("group", "part")},
         Parts.BLOCK: {"num_threads": program.parts, "thread_name": "part"},
         Parts.CLUSTER: {"cluster": (program.parts,), "cluster_names": ("part",)},
-    }[placed.parts]
+    }
+    grid: dict[str, Any] = {"grid": (groups,), "grid_names": ("group",), **grids[placed.parts]}
     scratch = products.scratch(placed)
     arrays, structure = jax.tree.flatten((reads, types))
 

@@ -22,7 +22,9 @@ def _flag(test: Callable[..., Tile]) -> Callable[..., Tile]:
 def _log1p(x: Tile) -> Tile:
     """Near zero, 1 + x would lose the digits of x, so this is the series of 2 artanh(x / (2 + x))."""
     ratio = x / (2.0 + x)
-    series = functools.reduce(lambda total, n: total * (ratio * ratio) + 2.0 / n, (7, 5, 3, 1), 2.0 / 9)
+    series = jnp.full_like(x, 2.0 / 9)
+    for odd in 7, 5, 3, 1:
+        series = series * (ratio * ratio) + 2.0 / odd
     return jnp.where(abs(x) < 0.25, ratio * series, lax.log(1.0 + x))
 
 

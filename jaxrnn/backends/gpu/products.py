@@ -128,7 +128,7 @@ class Multiplier:
         by then has finished with the turn before.
         """
         vector, met = self.scratch.vector.at[turn if self.mailbox is None else 0], self.scratch.met.at[turn]
-        height = self.product.passes.count * ROWS
+        height = self.product.passes.terms * ROWS
         for index, term in enumerate(self.product.passes.vector_terms(share)):
             rows = vector.at[pl.ds(self.part * height + index * ROWS, ROWS)]
             term = plgpu.layout_cast(term, plgpu.Layout.WGMMA)

@@ -35,7 +35,7 @@ class Passes(NamedTuple):
     """A matmul as a sum of products that tensor cores can do: each factor's terms, in pairs."""
 
     dtype: Any
-    count: int
+    terms: int
     weight_terms: Callable[[jax.Array], tuple[jax.Array, ...]]
     vector_terms: Callable[[jax.Array], tuple[jax.Array, ...]]
 
@@ -98,7 +98,7 @@ class Program:
 
     def chunks(self, product: Product) -> int:
         """How many matrices a part multiplies by: one for each term of each part's share of the vector."""
-        return self.parts * product.passes.count
+        return self.parts * product.passes.terms
 
     def chunk_shape(self, product: Product) -> tuple[int, int]:
         """[units of the result, units of the vector]. A sum adds the vector's segments up first."""
