@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,11 @@ from jaxrnn.backends.gpu import maths
 from jaxrnn.backends.gpu.maths import Tile
 from jaxrnn.backends.gpu.placement import Placement
 from jaxrnn.backends.gpu.products import Multiplier, Scratch, tiles_of
-from jaxrnn.backends.gpu.program import ROWS, UNITS, Join, Map, Product, Program, Run
+from jaxrnn.backends.gpu.program import ROWS, UNITS, Join, Map, Product, Program, Run, Widths
 from jaxrnn.plan.equations import Atom
 
-Values = dict[Var, list[Tile]]
+Tiles = list[Tile]
+Values = dict[Var, Tiles]
 
 
 class Arrays(NamedTuple):
@@ -41,63 +42,77 @@ def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: A
     def time_of(step: Any) -> Any:
         return loop.steps - 1 - step if loop.reverse else step
 
-    def inputs_of(step: Any) -> list[Tile]:
+    def load(step: Any) -> Tiles:
         return [] if reads.timed is None else _load(reads.timed.at[*mine, time_of(step)])
 
-    def one_step(step: jax.Array, carried: tuple[list[Tile], list[Tile]]) -> tuple[list[Tile], list[Tile]]:
-        state, inputs = carried
-        coming = inputs_of(jnp.minimum(step + 1, loop.steps - 1))  # on its way while this step runs
+    def store(step: Any, outputs: Tiles) -> None:
+        if outputs:
+            writes.timed[*mine, time_of(step)] = _stacked(outputs)
+
+    def one_step(step: jax.Array, carried: tuple[Tiles, Tiles, Tiles]) -> tuple[Tiles, Tiles, Tiles]:
+        state, inputs, outputs_before = carried
+
+        def traffic() -> Tiles:
+            store(jnp.maximum(step - 1, 0), outputs_before)
+            return load(jnp.minimum(step + 1, loop.steps - 1))
+
         values = constants | _named(program, (*loop.reads.state, *loop.reads.inputs), [*state, *inputs])
-        _evaluate(program, values, multipliers, step)
+        coming = _evaluate(program, values, multipliers, step, traffic)
         new, outputs = ([tile for atom in atoms for tile in _read(values, atom)] for atoms in loop.writes[:2])
         if masked:
             live = inputs[-1] != 0.0
             new = [jnp.where(live, *pair) for pair in zip(new, state, strict=True)]
             outputs = [jnp.where(live, tile, jnp.zeros_like(tile)) for tile in outputs]
-        if outputs:
-            writes.timed[*mine, time_of(step)] = _stacked(outputs)
-        return [*map(_in_registers, new)], coming
+        return [*map(_in_registers, new)], coming, [*map(_in_registers, outputs)]
 
-    last, _ = jax.lax.fori_loop(0, loop.steps, one_step, (first[:count], inputs_of(0)))
+    stand_ins = first[:1] * program.tiles(loop.writes.outputs)  # the first step stores them, and the second over them
+    last, _, outputs = jax.lax.fori_loop(0, loop.steps, one_step, (first[:count], load(0), stand_ins))
+    store(loop.steps - 1, outputs)
     writes.once[mine] = _stacked(last)
 
 
-def _evaluate(program: Program, values: Values, multipliers: Mapping[Var, Multiplier], step: jax.Array) -> None:
-    def repeated(atom: Atom, count: int) -> list[Tile]:
-        return _read(values, atom) * (count if atom.aval.size == 1 else 1)
+def _evaluate(
+    program: Program,
+    values: Values,
+    multipliers: Mapping[Var, Multiplier],
+    step: jax.Array,
+    traffic: Callable[[], Tiles],
+) -> Tiles:
+    """Adds one step's values to `values`, and returns what `traffic` does.
 
+    That goes to and from global memory. It runs during the first product, because the fence before a product waits
+    for every load and store that is under way.
+    """
+    coming = None if multipliers else traffic()
     for instruction in program.instructions:
         widths = program.widths(instruction.result)
         match instruction:
             case Map(result, function, operands):
-                values[result] = [*map(function, *(repeated(atom, len(widths)) for atom in operands))]
+                tiles = [_read(values, atom) * (len(widths) if atom.aval.size == 1 else 1) for atom in operands]
+                values[result] = [*map(function, *tiles)]
             case Join(result, runs):
-                starts = itertools.accumulate((run.size for run in runs), initial=0)
-                values[result] = [
-                    tile
-                    for start, run in zip(starts, runs, strict=False)
-                    for tile in _tiles_of_run(
-                        program, values, run, _count(widths, start + run.size) - _count(widths, start)
-                    )
-                ]
+                values[result] = [*_joined(program, values, widths, runs)]
             case Product(result, vector):
-                tiles = multipliers[result](step, _read(values, vector))
-                values[result] = [maths.narrowed(tile, result.aval.dtype) for tile in tiles]
+                sums, loaded = multipliers[result](step, _read(values, vector), traffic if coming is None else list)
+                values[result] = [maths.narrowed(tile, result.aval.dtype) for tile in sums]
+                coming = loaded if coming is None else coming
+    return coming or []
 
 
-def _tiles_of_run(program: Program, values: Values, run: Run, count: int) -> list[Tile]:
-    tiles = _read(values, run.source)
-    return (
-        tiles * count if run.source.aval.size == 1 else tiles[_count(program.widths(run.source), run.offset) :][:count]
-    )
+def _joined(program: Program, values: Values, widths: Widths, runs: Sequence[Run]) -> Iterator[Tile]:
+    start = 0
+    for source, offset, size in runs:
+        tiles, count = _read(values, source), _count(widths, start + size) - _count(widths, start)
+        yield from tiles * count if source.aval.size == 1 else tiles[_count(program.widths(source), offset) :][:count]
+        start += size
 
 
-def _count(widths: Sequence[int], end: int) -> int:
+def _count(widths: Widths, end: int) -> int:
     """The segments before the cut at `end`."""
     return [0, *itertools.accumulate(widths)].index(end)
 
 
-def _read(values: Values, atom: Atom) -> list[Tile]:
+def _read(values: Values, atom: Atom) -> Tiles:
     return [jnp.full((UNITS, ROWS), float(atom.val), jnp.float32)] if isinstance(atom, Literal) else values[atom]
 
 
@@ -110,7 +125,7 @@ def _in_registers(tile: Tile) -> Tile:
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
 
 
-def _load(reference: Any) -> list[Tile]:
+def _load(reference: Any) -> Tiles:
     return tiles_of(plgpu.load(reference, layout=plgpu.Layout.WGMMA, optimized=False))
 
 

@@ -38,9 +38,8 @@ def run(placed: Placement, operands: Operands) -> Results:
         return jax.ShapeDtypeStruct(shape, jnp.float32) if atoms else None
 
     mailboxes = tuple(products.mailbox(placed, product, groups) for product in program.products)
-    writes = _call(
-        placed, masked, reads, Arrays(stack_of(loop.reads.state), stack_of(loop.writes.outputs, loop.steps), mailboxes)
-    )
+    types = Arrays(stack_of(loop.reads.state), stack_of(loop.writes.outputs, loop.steps), mailboxes)
+    writes = _call(placed, masked, reads, types)
     state = (array[:, 0] for array in _from_tiles(program, loop.reads.state, writes.once[:, :, None]))
     return Results(tuple(state), tuple(_from_tiles(program, loop.writes.outputs, writes.timed)))
 
@@ -54,12 +53,11 @@ def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arra
     }
     grid: dict[str, Any] = {"grid": (groups,), "grid_names": ("group",), **grids[placed.parts]}
     scratch = products.scratch(placed)
-    arrays, structure = jax.tree.flatten((reads, types))
+    structure = jax.tree.structure((reads, types))
 
     def jaxrnn_loop(*references: Any) -> None:
-        kernel.body(
-            placed, masked, *jax.tree.unflatten(structure, references[: len(arrays)]), *references[len(arrays) :]
-        )
+        count = structure.num_leaves
+        kernel.body(placed, masked, *jax.tree.unflatten(structure, references[:count]), *references[count:])
 
     # Every layout is stated, so the default semantics would spend half the compile time inferring them for nothing.
     options = plgpu.CompilerParams(reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane)

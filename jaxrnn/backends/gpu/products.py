@@ -95,11 +95,12 @@ class Multiplier:
 
         _each(streamed, self.chunks, load)
 
-    def __call__(self, step: jax.Array, tiles: Sequence[Tile]) -> list[Tile]:
+    def __call__(self, step: jax.Array, tiles: Sequence[Tile], meanwhile: Callable[[], Any]) -> tuple[list[Tile], Any]:
+        """The product, and the result of `meanwhile`, which runs while the tensor cores work."""
         _each(0, min(self.streamed, STREAM_SLOTS), self.refill)
         vector = self.gathered(step & 1, self.without_padding(tiles))
-        height, _ = self.program.chunk_shape(self.product)
-        return tiles_of(pl.run_scoped(lambda total: self.multiplied(total, vector, step), plgpu.ACC((height, ROWS))))
+        total = plgpu.ACC((self.program.chunk_shape(self.product)[0], ROWS))
+        return pl.run_scoped(functools.partial(self.multiplied, step, vector, meanwhile), total)
 
     def kept_slot(self, chunk: Index) -> Any:
         return self.slots.at[chunk - self.streamed if self.product.dot else 0]
@@ -147,7 +148,7 @@ class Multiplier:
             plgpu.barrier_wait(self.loaded)
         return vector
 
-    def multiplied(self, total: Any, vector: Any, step: jax.Array) -> jax.Array:
+    def multiplied(self, step: jax.Array, vector: Any, meanwhile: Callable[[], Any], total: Any) -> Any:
         # LLVM would work out the address of every operand before the time loop, and they would spill.
         zero = jax.lax.optimization_barrier(step) - step
 
@@ -164,8 +165,9 @@ class Multiplier:
         # The chunks that stay come while the first refills are on their way.
         _each(0, min(self.streamed, STREAM_SLOTS), add_streamed)
         _each(self.streamed, self.chunks, lambda chunk: add(chunk, self.kept_slot(chunk + zero)))
+        done = meanwhile()
         _each(STREAM_SLOTS, self.streamed, add_streamed)
-        return total[...]
+        return tiles_of(total[...]), done
 
 
 def _each(start: int, stop: int, action: Callable[[Index], None]) -> None:
