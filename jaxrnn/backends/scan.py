@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxrnn.plan import direct, saving, stages, totals
+from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands, Results
+
+# On a CPU, older versions of XLA take three times as long over a step that holds one of these.
+SLOW_IN_A_LOOP = {"log1p"} if jax.__version_info__ < (0, 12) else set()
 
 
 def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
@@ -19,7 +24,8 @@ def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
 
 def is_worth_moving(_: Loop, equation: JaxprEqn) -> bool:
     """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
-    return saving.is_expensive(equation)
+    body, _ = eq.inline([equation], equation.outvars, eq.ALL_CALLS, {})
+    return saving.is_expensive(equation) or any(inner.primitive.name in SLOW_IN_A_LOOP for inner in body)
 
 
 def around(
