@@ -122,6 +122,15 @@ def test_an_untested_platform_gets_the_kernel_only_on_request(monkeypatch):
     assert jaxrnn.explain(CELL, XS, backend="kernel").entries[0].backend == "kernel"
 
 
+def test_an_xla_that_rejects_the_interface_still_runs_the_layer(monkeypatch):
+    processor = dataclasses.replace(target.host(), registers=9)  # of its own, so that its runtime is built anew
+    monkeypatch.setattr(target, "host", lambda: processor)
+    monkeypatch.setattr(ffi, "API_VERSION", (99, 0))
+    cell, xs = drawn(jaxrnn.Elman.init, 3, 5), normal(2, 4, 3)
+    assert "API version (99.0) is incompatible" in jaxrnn.explain(cell, xs).entries[0].reason
+    assert_close(jax.jit(lambda: jaxrnn.scan(cell, xs))(), oracles.scan(cell, xs))
+
+
 def test_windows_never_gets_the_kernel(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     with pytest.raises(ValueError, match="need a POSIX system"):
