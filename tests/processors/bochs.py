@@ -17,7 +17,7 @@ from jaxrnn.backends.cpu import engine, ffi, maths
 from jaxrnn.backends.cpu.target import Target
 
 TARGET = Target("icelake-server", "", vector_bytes=64, registers=32)
-TYPES = {1: np.bool_, 4: np.int32, 11: np.float32, 12: np.float64}  # by XLA_FFI_DataType
+TYPES = {2: np.int8, 4: np.int32, 11: np.float32, 12: np.float64}  # by XLA_FFI_DataType
 SCRATCH = 2  # the last results, which differ with the threads' timing
 CODE, DATA = 2**20, 2**24  # addresses in the emulated machine
 Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ffi.CallFrame))

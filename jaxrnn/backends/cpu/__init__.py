@@ -19,8 +19,7 @@ from jaxrnn.plan.loop import Loop
 
 __all__ = ["is_foreign", "obstacle", "run"]
 
-
-TESTED_PLATFORMS = {("Linux", "x86_64")}
+TESTED_PLATFORMS = {("Linux", "x86_64"), ("Linux", "aarch64")}  # see tests/processors
 
 
 def obstacle(loop: Loop, *, insist: bool = False) -> str | None:
