@@ -59,7 +59,7 @@ def test_debugging_finds_what_the_kernel_makes(kind, start, debugging):
         jax.block_until_ready(jaxrnn.scan(cell, np.ones(1, np.float32), backend="kernel"))
 
 
-@pytest.mark.parametrize("backend", ["scan", "auto"])
+@pytest.mark.parametrize("backend", ["scan", "kernel"])
 def test_float64_inside_a_cell_whose_program_is_lowered_without_it(backend):
     def step(_, h, x):
         with jax.enable_x64():
@@ -70,7 +70,7 @@ def test_float64_inside_a_cell_whose_program_is_lowered_without_it(backend):
     assert_close(jaxrnn.scan(cell, np.float32([[1e10] * 3, [1, 2, 3]]), backend=backend)[0], [1, 2, 3])
 
 
-@pytest.mark.parametrize("backend", ["scan", "auto"])
+@pytest.mark.parametrize("backend", ["scan", "kernel"])
 def test_a_float64_scan_inside_a_float32_program(backend):
     def excess(xs):
         with jax.enable_x64():

@@ -1,4 +1,4 @@
-"""Every function and every kind of pass in three small cells. The random cells that do this take too long to emulate."""
+"""Every function and every kind of pass in three small cells, since random cells take too long to emulate."""
 
 import jax
 import jax.numpy as jnp

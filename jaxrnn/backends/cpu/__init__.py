@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import platform
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jaxrnn.backends.cpu import engine, operations, target, translate
@@ -31,11 +30,9 @@ def obstacle(loop: Loop, *, insist: bool = False) -> str | None:
     if rejection := engine.rejection(target.host()):
         return f"this version of XLA rejects the kernel ({rejection})"
     try:
-        program = translate.translate(loop)
+        translate.translate(loop)
     except Unsupported as error:
         return f"the kernel {error}"
-    if program.itemsize == 8 and not jax.enable_x64.value:  # JAX would narrow the buffers that the kernel reads
-        return "the kernel has float64 only where jax_enable_x64 is on for the whole program"
     return None
 
 
