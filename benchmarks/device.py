@@ -35,7 +35,8 @@ TO_STOP = 6.0  # seconds of each stage's time that are kept for ending it
 PROBE = """
 import jax, jax.extend.backend as b
 device = jax.devices()[0]
-print("found", *(name for name, client in b.backends().items() if client is device.client), device.device_kind)
+(platform,) = (name for name, client in b.backends().items() if client is device.client)
+print("found", platform, getattr(device, "compute_capability", "-"), device.device_kind)
 """
 
 
@@ -58,15 +59,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     settings = {"JAX_PLATFORMS": "cpu"} if options.cpu else {}
     run_until(start + options.seconds / 4, ["-c", PROBE], folder / "device.log", settings)
-    found = re.search(r"^found (\w+) (.*)", log := _read(folder / "device.log"), re.MULTILINE)
-    if found is None or (found[1] == "cpu" and not options.cpu):
+    found = re.search(r"^found (\w+) (\S+) (.*)", log := _read(folder / "device.log"), re.MULTILINE)
+    platform, capability, kind = found.groups() if found else (None, None, None)
+    if platform is None or (platform == "cpu" and not options.cpu):
         print(f"{log[-2000:]}\nJAX finds no accelerator. With --cpu, this command runs on the CPU.")
         return 2
-    settings = {"JAX_PLATFORMS": "cpu" if options.cpu else f"{found[1]},cpu"}  # so that JAX fails rather than fall back
-    record: dict[str, Any] = {"platform": found[1], "device": found[2], "stages": {}}
-    print(f"{found[2]} ({found[1]})", flush=True)
+    settings = {"JAX_PLATFORMS": "cpu" if options.cpu else f"{platform},cpu"}  # so that JAX fails rather than fall back
+    record: dict[str, Any] = {"platform": platform, "device": kind, "stages": {}}
+    print(f"{kind} ({platform})", flush=True)
 
     stages = [stage for stage in SHARES if stage in options.stages]
+    if "kernel-tests" in stages and capability != "9.0" and not options.cpu:
+        print("leaving out kernel-tests: they would run in the interpreter, since this is no Hopper GPU")
+        stages.remove("kernel-tests")
     for index, stage in enumerate(stages):
         began = time.monotonic()
         ends = began + (deadline - began) * SHARES[stage] / sum(SHARES[later] for later in stages[index:])
@@ -78,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_read(folder / "benchmark.log")[-6000:])
     verdict = ", ".join(f"{stage} {report['status']}" for stage, report in record["stages"].items())
     print(f"{verdict}; {time.monotonic() - start:.0f} s; all is in {folder}")
-    return 0 if all(report["status"] == "passed" for report in record["stages"].values()) else 1
+    return 0 if {report["status"] for report in record["stages"].values()} == {"passed"} else 1
 
 
 def run_until(deadline: float, arguments: Sequence[str], log: Path, settings: dict[str, str]) -> int | None:
@@ -115,6 +120,8 @@ def _test(stage: str, deadline: float, folder: Path, settings: dict[str, str]) -
     # Tuning each tiny matmul would take most of the time. The benchmark checks the values of tuned programs.
     flags = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
     settings = settings | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "XLA_FLAGS": flags, "COLUMNS": "200"}
+    if settings["JAX_PLATFORMS"] == "cpu":
+        settings["PJRT_NPROC"] = "16"  # threads for the interpreter of the GPU kernel
     code = run_until(deadline, arguments, folder / f"{stage}.log", settings)
     return tally(_read(folder / f"{stage}.log"), code)
 
@@ -140,10 +147,11 @@ def _benchmark(stage: str, deadline: float, folder: Path, settings: dict[str, st
     limit = max(1, deadline - time.monotonic() - 3 * TO_STOP)  # which leaves time for its imports and its chart
     arguments = ["-m", "benchmarks", "target", "--peers", "torch", "lax", "flax", f"--limit={limit}", f"--out={folder}"]
     code = run_until(deadline, arguments, folder / f"{stage}.log", settings)
-    record = json.loads(results.read_text()) if results.exists() else {"results": [], "failures": [], "skipped": {}}
+    record = collections.defaultdict(list, json.loads(results.read_text()) if results.exists() else {})
     cases = len({result["case"] for result in record["results"]})
     status = "failed" if record["failures"] or code else "passed" if cases and code == 0 else "out of time"
-    return {"status": status, "cases": cases, "skipped": record["skipped"], "failures": record["failures"]}
+    counts = {name: len(record[name]) for name in ("refusals", "not_run")}
+    return {"status": status, "cases": cases, **counts, "skipped": record["skipped"], "failures": record["failures"]}
 
 
 def _read(log: Path) -> str:

@@ -33,7 +33,7 @@ def entries(column: str, problem: Modern) -> Iterator[Entry]:
 
 
 def _associative(params: Any, xs: jax.Array, _: None) -> jax.Array:
-    """jaxrnn's "parallel" back end is plain `lax.associative_scan` over the cell's slopes and offsets."""
+    """jaxrnn's "parallel" back end is `lax.associative_scan` over the cell's slopes and offsets, in each direction."""
     return jaxrnn.scan(params[0], xs, time_major=True, backend="parallel")[1]
 
 
