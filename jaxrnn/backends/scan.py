@@ -24,7 +24,7 @@ def run(loop: Loop, operands: Operands, *, guard: bool = False) -> Results:
 
 def is_worth_moving(_: Loop, equation: JaxprEqn) -> bool:
     """Elementwise work fuses into the step for nothing, whereas moving it costs an array."""
-    body, _ = eq.inline([equation], equation.outvars, eq.ALL_CALLS, {})
+    body = eq.inline([equation], equation.outvars, eq.ALL_CALLS, {})[0]
     return saving.is_expensive(equation) or any(inner.primitive.name in SLOW_IN_A_LOOP for inner in body)
 
 
