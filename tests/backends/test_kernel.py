@@ -80,6 +80,13 @@ def test_other_vector_widths(name, expected, monkeypatch):
     assert built == [processor] * 2
 
 
+def test_the_selection_for_other_processors_names_tests_that_exist():
+    root = Path(__file__).parents[2]
+    for line in (root / "tests/processors/selection.txt").read_text().split():
+        path, _, name = line.partition("::")
+        assert f"def {name or 'test_'}" in (root / path).read_text(), line
+
+
 def test_a_tiny_recurrence_is_inlined_and_right(monkeypatch):
     programs, register = [], engine.register
     monkeypatch.setattr(engine, "register", lambda program, used: programs.append(program) or register(program, used))
