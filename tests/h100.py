@@ -7,10 +7,8 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-needs_plugin = pytest.mark.skipif(
-    not any(d.name.replace("_", "-").startswith("jax-cuda") for d in importlib.metadata.distributions()),
-    reason="needs JAX's CUDA plugin: make test-gpu",
-)
+HAS_PLUGIN = any(d.name.replace("_", "-").startswith("jax-cuda") for d in importlib.metadata.distributions())
+needs_plugin = pytest.mark.skipif(not HAS_PLUGIN, reason="needs JAX's CUDA plugin: make test-gpu")
 
 KIB = 1024
 # The SXM board's data sheet, in the fields of XLA's GpuTargetConfigProto.

@@ -84,6 +84,8 @@ def every_function():
         "to float16": lambda x, _: x.astype(np.float16),
         "slope": lambda x, y: jax.jvp(lambda x: jnp.tanh(jnp.clip(x, -1, 1)) * x, (x,), (y,))[1],
     }
+    newer = {"fma": lambda x, y: lax.fma(jnp.tanh(x), y, 3 * y), "log2": lambda x, _: lax.log2(x)}
+    functions |= {name: function for name, function in newer.items() if hasattr(lax, name)}
     sizes = np.float32([0, 1e-15, 1e-9, 1e-4, 0.24, 0.26, 0.49, 0.51, 1, 1.5, 3, 20, 80, 200, 1e30, np.inf, np.nan])
     x = np.r_[sizes, -sizes]
     state = dict.fromkeys(functions, (np.stack([x, x]), np.stack([x, np.roll(x, 5)])))

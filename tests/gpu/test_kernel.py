@@ -158,7 +158,7 @@ def test_half_precision_weights_and_state():
 def test_every_elementwise_function_agrees_with_xla():
     cell, state = hopper.every_function()
     used = {equation.primitive.name for equation in eq.trace(cell, state, 0).equations}
-    assert maths.FUNCTIONS.keys() - used <= {"one_minus_square"}  # which only newer versions of JAX have
+    assert maths.FUNCTIONS.keys() - used <= {"one_minus_square", "fma", "log2"}  # which only newer versions of JAX have
     actual, _ = scanned(cell, np.zeros((2, 1)), state=state)
     for name, (expected, _) in jax.jit(cell)(state, 0)[0].items():
         np.testing.assert_allclose(actual[name][0], expected, rtol=1e-5, atol=1e-37, err_msg=name)

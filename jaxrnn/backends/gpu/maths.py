@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,8 @@ FUNCTIONS: dict[str, Callable[..., Tile]] = {
     "neg": lambda x: -1.0 * x,
     "one_minus_square": lambda x: (1.0 + x) * (1.0 - x),
     "sign": lambda x: jnp.where(abs(x) > 0.0, _flag(operator.gt)(x, 0.0) * 2.0 - 1.0, x),
+    "fma": lambda x, y, z: x * y + z,
+    "log2": lambda x: lax.log(x) * (1 / math.log(2)),
     "log1p": _log1p,
     "expm1": _expm1,
     "integer_pow": _integer_power,

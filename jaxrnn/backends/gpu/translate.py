@@ -78,9 +78,11 @@ def _instructions(loop: Loop, equation: JaxprEqn) -> Iterator[Instruction]:
         )
         for var, moved in zip(equation.outvars, layouts.moved(equation, indices), strict=True):
             runs = tuple(_runs(operands, starts, moved.ravel()))
-            if var.aval.size == 1 and runs[0].source.aval.size > 1:
-                raise Unsupported("cannot take a single element out of a vector in its loop")
-            yield Join(var, runs)
+            # One element of a vector is in the first unit only, and a sum takes it to all the others.
+            is_element = var.aval.size == 1 and runs[0].source.aval.size > 1
+            yield Join(joined := Var(var.aval) if is_element else var, runs)
+            if is_element:
+                yield Product(var, joined, precision.SUM)
     elif _is_map(equation):
         yield Map(result, _narrowing(maths.function(equation), result), tuple(operands))
     else:
