@@ -52,7 +52,7 @@ def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels
         return portably(context, *values, loop=loop, backend=backend, levels=levels)
     run: Callable[..., Any] = functools.partial(plain, loop=loop, levels=levels)
     if backend != "scan" and all(size for size, _ in levels):
-        reason = _context_obstacle(context) or cpu.obstacle(loop, insist=backend == "kernel")
+        reason = _context_obstacle(context, "cpu") or cpu.obstacle(loop, insist=backend == "kernel")
         if reason is None:
             run = functools.partial(cpu.run, loop, levels)
         elif backend == "kernel":
@@ -64,7 +64,7 @@ def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Level
     """The kernel has not run on a device, so it is taken only when asked for."""
     if backend != "kernel" or not all(size for size, _ in levels):
         return portably(context, *values, loop=loop, backend=backend.replace("kernel", "scan"), levels=levels)
-    if reason := _context_obstacle(context):
+    if reason := _context_obstacle(context, "cuda"):
         raise refusal(reason)
     try:
         return lowered(on_flat_arrays(functools.partial(gpu.run, loop), loop, levels), loop, context, values)
@@ -72,10 +72,12 @@ def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Level
         raise refusal(str(error)) from None
 
 
-def _context_obstacle(context: Any) -> str | None:
+def _context_obstacle(context: Any, platform: str) -> str | None:
     module = context.module_context
     if module.lowering_parameters.for_export:
         return "an exported program cannot call machine code that lives in this process"
+    if tuple(module.platforms) != (platform,):
+        return "it is part of a program for another platform, whose runtime does not know the kernel"
     axes = module.axis_context
     if hasattr(axes, "manual_axes"):
         is_split = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)

@@ -5,6 +5,7 @@ import conformance
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compute_on import compute_on
 from support import total
 
 import jaxrnn
@@ -94,3 +95,12 @@ def test_unused_outputs_take_no_memory(backend):
     wide = jaxrnn.as_cell(lambda _, h, x: (0.5 * h + x[0],) * 2, (), lambda _: np.zeros(256, np.float32))
     compiled = jax.jit(lambda xs: jaxrnn.scan(wide, xs, backend=backend)[0]).lower(xs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < ROWS * 1000 * 256  # a quarter of the outputs
+
+
+def test_work_offloaded_from_an_accelerator_does_not_call_the_cpu_kernel():
+    def text(function, platform):
+        traced = jax.jit(function).trace(LSTM, np.zeros((2, 4, len(LSTM.input_weight)), np.float32))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    assert "@jaxrnn_" in text(jaxrnn.scan, "cpu")
+    assert "@jaxrnn_" not in text(compute_on("device_host")(jax.jit(jaxrnn.scan)), "cuda")

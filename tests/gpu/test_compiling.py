@@ -37,7 +37,13 @@ QUICK = [("LSTM", 128, BFLOAT16), ("LSTM", 512, "default"), ("LayerNormLSTM", 10
 GRID = [
     (name, 2**n, precision) for name in ("LSTM", "GRU") for n in range(6, 10) for precision in (BFLOAT16, "default")
 ]
-GRID += [("Elman", 256, BFLOAT16), ("SLSTM", 256, "default"), ("PeepholeLSTM", 300, BFLOAT16), ("LSTM", 256, "highest")]
+GRID += [
+    ("Elman", 256, BFLOAT16),
+    ("SLSTM", 256, "default"),
+    ("PeepholeLSTM", 300, BFLOAT16),
+    ("LSTM", 64, "highest"),
+    ("LSTM", 384, "highest"),
+]
 
 
 @pytest.mark.parametrize(("name", "width", "precision"), list(dict.fromkeys(QUICK + GRID * SOAK)))

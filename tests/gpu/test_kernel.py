@@ -26,7 +26,16 @@ REFUSED = {
     "fast-weights": "cannot carry a value of type int32",
     "sorting": "has no sort",
 }
-QUICK = "GRU-reset-before", "LayerNormLSTM", "ProjectedLSTM", "SLSTM", "Zoneout", "decay", "pytrees", "conditioned"
+QUICK = (
+    "GRU-reset-before",
+    "LayerNormLSTM",
+    "ProjectedLSTM",
+    "SLSTM",
+    "stack-as-cell",
+    "decay",
+    "pytrees",
+    "conditioned",
+)
 TAKEN = [e.name for e in catalog.ENTRIES if e.name not in REFUSED and jax.tree.leaves(e.layer.initial_state())]
 
 

@@ -56,7 +56,7 @@ def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arra
     structure = jax.tree.structure((reads, types))
 
     def jaxrnn_loop(*references: Any) -> None:
-        count = structure.num_leaves
+        count = len(jax.tree.leaves((reads, types)))
         kernel.body(placed, masked, *jax.tree.unflatten(structure, references[:count]), *references[count:])
 
     # Every layout is stated, so the default semantics would spend half the compile time inferring them for nothing.

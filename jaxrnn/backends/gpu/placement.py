@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ BLOCK_REGISTERS = 2**16
 THREADS = 128  # in a warpgroup, which is what runs a part
 SPARE_REGISTERS = 64  # of a thread, for addresses and a step's temporaries
 LARGEST_CLUSTER = 8  # that every Hopper device can schedule
-STREAM_SLOTS = 2  # one chunk is multiplied while the next arrives
 
 
 class Parts(enum.Enum):
@@ -30,6 +30,7 @@ class Placement(NamedTuple):
     program: Program
     parts: Parts
     streamed: tuple[int, ...]  # for each product, how many of a part's chunks are fetched again at every step
+    ring: int = 2  # the slots that those take in turn. With two, one is multiplied while the next arrives
 
     @property
     def warpgroups(self) -> int:
@@ -40,30 +41,33 @@ class Placement(NamedTuple):
         """The copies of a vector in shared memory. In a cluster, the two turns are in global memory."""
         return 2 if self.parts is Parts.BLOCK else 1
 
+    def slots(self, product: Product, streamed: int) -> int:
+        """The chunks that a part has room for. A sum needs none, as all sums share one matrix of ones."""
+        return self.program.chunks(product) - streamed + min(streamed, self.ring) if product.dot else 0
+
 
 def place(program: Program) -> Placement:
     """One block if it holds everything, as its parts meet soonest; else a cluster. Raises `Unsupported`."""
-    products = program.products
-    placed = Placement(program, Parts.BLOCK if products else Parts.APART, (0,) * len(products))
-    if not products or (_shared_bytes(placed) <= SHARED_BYTES and (program.parts == 1 or _has_registers(program))):
-        return placed
+    for placed in _from_best_to_worst(program):
+        if _shared_bytes(placed) <= SHARED_BYTES:
+            return placed
     width = max(map(max, program.segments.values()))
     if program.parts > LARGEST_CLUSTER:
         raise Unsupported(f"takes widths up to {LARGEST_CLUSTER * UNITS} around a matmul, and this step has {width}")
-    placed = placed._replace(parts=Parts.CLUSTER)
-    while _shared_bytes(placed) > SHARED_BYTES:
-        counts = [max(count, STREAM_SLOTS) + 1 for count in placed.streamed]
-        open_to = [i for i, product in enumerate(products) if product.dot and counts[i] <= program.chunks(product)]
-        if not open_to:
-            raise Unsupported(f"has too little shared memory for this step's matmuls at width {width} and precision")
-        index = max(open_to, key=lambda i: _chunk_bytes(program, products[i]))
-        placed = placed._replace(streamed=(*placed.streamed[:index], counts[index], *placed.streamed[index + 1 :]))
-    return placed
+    raise Unsupported(f"has too little shared memory for this step's matmuls at width {width} and this precision")
 
 
-def slots(program: Program, product: Product, streamed: int) -> int:
-    """The chunks that a part has room for. A sum needs none, as all sums share one matrix of ones."""
-    return program.chunks(product) - streamed + min(streamed, STREAM_SLOTS) if product.dot else 0
+def _from_best_to_worst(program: Program) -> Iterator[Placement]:
+    products = program.products
+    if not products or program.parts == 1 or _has_registers(program):
+        yield Placement(program, Parts.BLOCK if products else Parts.APART, (0,) * len(products))
+    for ring in (2, 1) if program.parts <= LARGEST_CLUSTER else ():
+        streamed = [0] * len(products)
+        yield Placement(program, Parts.CLUSTER, tuple(streamed), ring)
+        for index, product in sorted(enumerate(products), key=lambda pair: -_chunk_bytes(program, pair[1])):
+            for count in range(ring + 1, program.chunks(product) + 1) if product.dot else ():
+                streamed[index] = count
+                yield Placement(program, Parts.CLUSTER, tuple(streamed), ring)
 
 
 def _chunk_bytes(program: Program, product: Product) -> int:
@@ -76,7 +80,7 @@ def _shared_bytes(placed: Placement) -> int:
     for product, streamed in zip(program.products, placed.streamed, strict=True):
         vector = program.chunks(product) * ROWS * program.chunk_shape(product)[1]
         total += placed.turns * vector * np.dtype(product.passes.dtype).itemsize
-        total += warpgroups * slots(program, product, streamed) * _chunk_bytes(program, product)
+        total += warpgroups * placed.slots(product, streamed) * _chunk_bytes(program, product)
     return total
 
 

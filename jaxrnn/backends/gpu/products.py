@@ -16,9 +16,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrnn.backends.gpu import placement, precision
+from jaxrnn.backends.gpu import precision
 from jaxrnn.backends.gpu.maths import Tile
-from jaxrnn.backends.gpu.placement import STREAM_SLOTS, Parts, Placement
+from jaxrnn.backends.gpu.placement import Parts, Placement
 from jaxrnn.backends.gpu.program import ROWS, UNITS, Product
 
 Index = jax.Array
@@ -41,12 +41,12 @@ def scratch(placed: Placement) -> tuple[Any, list[Scratch]]:
 
     def of(product: Product, streamed: int) -> Scratch:
         (height, depth), dtype = program.chunk_shape(product), product.passes.dtype
-        slots = placement.slots(program, product, streamed)
+        slots = placed.slots(product, streamed)
         return Scratch(
             _for_tensor_cores((placed.warpgroups, slots, height, depth), dtype) if slots else None,
             _for_tensor_cores((placed.turns, program.chunks(product) * ROWS, depth), dtype),
             plgpu.Barrier(num_barriers=placed.warpgroups),
-            plgpu.Barrier(num_barriers=STREAM_SLOTS),
+            plgpu.Barrier(num_barriers=placed.ring),
             plgpu.Barrier(num_arrivals=program.parts, num_barriers=2)
             if placed.parts is Parts.BLOCK
             else plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=2),
@@ -83,7 +83,7 @@ class Multiplier:
         self.mailbox = None if mailbox is None else mailbox.at[jax.lax.axis_index("group")]
         warpgroup = self.part if mailbox is None else 0
         self.slots, self.loaded = scratch.chunks.at[warpgroup], scratch.loaded.at[warpgroup]
-        self.chunks = self.program.chunks(product)
+        self.chunks, self.ring = self.program.chunks(product), placed.ring
         if product.dot is None:
             self.slots[0] = plgpu.layout_cast(jnp.ones((UNITS, UNITS), precision.SUM.dtype), plgpu.Layout.WGMMA)
             return
@@ -97,7 +97,7 @@ class Multiplier:
 
     def __call__(self, step: jax.Array, tiles: Sequence[Tile], meanwhile: Callable[[], Any]) -> tuple[list[Tile], Any]:
         """The product, and the result of `meanwhile`, which runs while the tensor cores work."""
-        _each(0, min(self.streamed, STREAM_SLOTS), self.refill)
+        _each(0, min(self.streamed, self.ring), self.refill)
         vector = self.gathered(step & 1, self.without_padding(tiles))
         total = plgpu.ACC((self.program.chunk_shape(self.product)[0], ROWS))
         return pl.run_scoped(functools.partial(self.multiplied, step, vector, meanwhile), total)
@@ -107,7 +107,7 @@ class Multiplier:
 
     def stream_slot(self, chunk: Index) -> tuple[Any, Any]:
         """Where a streamed chunk goes, and the barrier that tells of its arrival."""
-        turn = jax.lax.rem(chunk, STREAM_SLOTS)
+        turn = jax.lax.rem(chunk, self.ring)
         return self.slots.at[self.chunks - self.streamed + turn], self.scratch.refilled.at[turn]
 
     def refill(self, chunk: Index) -> None:
@@ -160,13 +160,13 @@ class Multiplier:
             plgpu.barrier_wait(refilled)
             add(chunk, slot)
             plgpu.wgmma_wait(0)
-            pl.when(chunk + STREAM_SLOTS < self.streamed)(lambda: self.refill(chunk + STREAM_SLOTS))
+            pl.when(chunk + self.ring < self.streamed)(lambda: self.refill(chunk + self.ring))
 
         # The chunks that stay come while the first refills are on their way.
-        _each(0, min(self.streamed, STREAM_SLOTS), add_streamed)
+        _each(0, min(self.streamed, self.ring), add_streamed)
         _each(self.streamed, self.chunks, lambda chunk: add(chunk, self.kept_slot(chunk + zero)))
         done = meanwhile()
-        _each(STREAM_SLOTS, self.streamed, add_streamed)
+        _each(self.ring, self.streamed, add_streamed)
         return tiles_of(total[...]), done
 
 
