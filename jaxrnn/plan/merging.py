@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxrnn.plan import equations as eq
+from jaxrnn.plan.dots import as_weight_dot
 from jaxrnn.plan.loop import Loop, Operands
 
 # These pass no derivative on, or may not.
@@ -23,7 +24,7 @@ def merged(loop: Loop, operands: Operands) -> tuple[Loop, Operands]:
     """`loop` with each such family as one matmul and a split. Weights that it no longer reads are left in place."""
     weights = dict(zip(loop.reads.weights, operands.weights, strict=True))
     replacements: dict[int, eq.Equations] = {}
-    for (vector, side, axis, *_), alike in _grouped(loop.equations, functools.partial(_form, weights)):
+    for (vector, side, axis, *_), alike in _grouped(loop.equations, functools.partial(_form, loop)):
         for _, dots in _grouped(alike, functools.partial(_fate, loop)):
             matrix = jnp.concatenate([weights[dot.invars[side]] for dot in dots], axis=1 - axis)
             weight, equations = _one_matmul(dots, vector, jax.typeof(matrix), side)
@@ -42,15 +43,13 @@ def _grouped(equations: Iterable[JaxprEqn], key: Callable[[JaxprEqn], Any]) -> l
     return [(shared, group) for shared, group in groups.items() if shared is not None and len(group) > 1]
 
 
-def _form(weights: Collection[Var], dot: JaxprEqn) -> tuple[Any, ...] | None:
+def _form(loop: Loop, equation: JaxprEqn) -> tuple[Any, ...] | None:
     """For a vector times a weight matrix: the vector, the weight's side and contracted axis, and the types."""
-    if dot.primitive.name != "dot_general" or sorted(atom.aval.ndim for atom in dot.invars) != [1, 2]:
+    dot = as_weight_dot(loop, equation)
+    if dot is None or (dot.vector.aval.ndim, dot.weight.aval.ndim, len(dot.contracted)) != (1, 2, 1):
         return None
-    side = dot.invars[1].aval.ndim - 1
-    vector, weight, axes = dot.invars[1 - side], dot.invars[side], dot.params["dimension_numbers"][0][side]
-    if weight not in weights or not axes:
-        return None
-    return vector, side, axes[0], weight.aval.dtype, dot.outvars[0].aval.dtype, dot.params["precision"]
+    types = dot.weight.aval.dtype, equation.outvars[0].aval.dtype, equation.params["precision"]
+    return dot.vector, equation.invars.index(dot.weight), *dot.contracted, *types
 
 
 def _fate(loop: Loop, dot: JaxprEqn) -> frozenset[Var] | None:

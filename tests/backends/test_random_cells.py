@@ -9,8 +9,9 @@ import os
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
-from comparison import Mismatch, compare, shrunk
+from comparison import TOLERANCE, Mismatch, compare, shrunk
 from planted_faults import FAULTS, plant, tail_counted_twice, term_of_a_shared_weight_dropped
 from random_cells import SOAK, Recipe, Trial, draw_trial
 from random_operations import NEWER, SUPPORTED
@@ -49,7 +50,7 @@ def test_many_cells():
         except Exception as error:
             failures[seed] = repr(error)
             print(f"seed {seed} FAILS: {error!r}", flush=True)
-        if seed % 50 == 0:
+        if seed % 200 == 0:
             jax.clear_caches()
     assert not failures, shrunk(draw_trial(min(failures)))
 
@@ -88,6 +89,13 @@ def test_a_fault_in_the_last_lanes_is_found(monkeypatch):
     plant(tail_counted_twice, monkeypatch)
     with pytest.raises(Mismatch, match="auto"):
         compare(Trial((Recipe((("softmax", 0, 0, 17),), (((17,), 0),)),), given=()))
+
+
+@long
+def test_an_error_that_is_only_rounding_is_cleared_in_float64(monkeypatch):
+    monkeypatch.setitem(TOLERANCE, np.float32, 1e-8)
+    recipe = Recipe((("add", 0, 1, 12), ("gates", 0, 0, 12), ("exact gelu", 0, 0, 12)))
+    assert compare(Trial((recipe,), steps=11))["rerun in float64"] == 1
 
 
 @long

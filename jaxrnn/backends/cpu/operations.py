@@ -45,12 +45,12 @@ def check(equation: JaxprEqn) -> None:
 
 def _handles_bits(equation: JaxprEqn) -> bool:
     """Whether this is part of clearing a float's low bits, which JAX's exact GELU does."""
-    name, last, result = equation.primitive.name, equation.invars[-1:], equation.outvars[0].aval
     if not eq.variables(equation.invars):  # an integer literal would be read as its value, not as its bits
         return False
+    name, last, result = equation.primitive.name, equation.invars[-1], equation.outvars[0].aval
     if name == "bitcast_convert_type":
-        return {last[0].aval.dtype.name, result.dtype.name} in ({"float32", "int32"}, {"float64", "int64"})
-    return name == "and" and result.dtype.kind == "i" and isinstance(last[0], Literal)
+        return {last.aval.dtype.name, result.dtype.name} in ({"float32", "int32"}, {"float64", "int64"})
+    return name == "and" and result.dtype.kind == "i" and isinstance(last, Literal)
 
 
 def _indices(atom: Any, start: int = 0) -> np.ndarray:

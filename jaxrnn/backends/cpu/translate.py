@@ -36,6 +36,9 @@ from jaxrnn.plan.equations import Atom, Equations
 from jaxrnn.plan.loop import Loop
 
 MOST_EQUATIONS, MOST_NODES = 2000, 6000  # more take too long to compile
+DEEPEST_INLINED, CHAINS = 32, 4  # of a matmul that is written out: its terms, and the sums that share them
+DURING, AFTER = 1, 2  # the places of the stages in `stages.Stages`
+Destination = tuple[Atom, Buffer]
 
 # Lowering first asks whether a loop has a program, and then asks for the program.
 _programs: weakref.WeakKeyDictionary[Loop, dict[int, Program]] = weakref.WeakKeyDictionary()
@@ -92,6 +95,10 @@ class _Translation:
             self.values[var] = values.stored(Access(buffer), buffer.width)
         self.stages = stages.split(self.loop, lambda loop, equation: as_weight_dot(loop, equation) is not None)
         self.weights = {weight: next(self.indices) for weight in dict.fromkeys(self.weight_forms())}
+        for weight, index in self.weights.items():
+            if weight.contracted is None:
+                var = reads.weights[weight.source]
+                self.values[var] = values.stored(Access(Buffer(Place.WEIGHT, index, var.aval.size)), var.aval.size)
 
     def arrays(self, place: Place, atoms: Iterable[Atom]) -> list[Buffer]:
         return [Buffer(place, next(self.indices), atom.aval.size) for atom in atoms]
@@ -101,7 +108,7 @@ class _Translation:
         return self.temporaries[-1]
 
     def weight_form(self, dot: WeightDot, is_recurrent: bool) -> Weight:
-        is_inlined = is_recurrent and dot.depth * dot.width <= self.inline_up_to and dot.depth <= 32
+        is_inlined = is_recurrent and dot.depth * dot.width <= self.inline_up_to and dot.depth <= DEEPEST_INLINED
         return Weight(self.loop.reads.weights.index(dot.weight), dot.contracted, not is_inlined)
 
     def weight_forms(self) -> Iterable[Weight]:
@@ -115,46 +122,41 @@ class _Translation:
         yield from (Weight(index) for index, var in enumerate(self.loop.reads.weights) if var in plain)
 
     def program(self) -> Program:
-        loop, (before, during, after) = self.loop, self.stages
-        for weight, index in self.weights.items():
-            if weight.contracted is None:
-                size = loop.reads.weights[weight.source].aval.size
-                self.values[loop.reads.weights[weight.source]] = values.stored(
-                    Access(Buffer(Place.WEIGHT, index, size)), size
-                )
+        loop = self.loop
         finals = self.arrays(Place.ROW, loop.reads.state)
         outputs = self.arrays(Place.TIMED, loop.writes.outputs[: self.output_count])
-
-        # Each result is stored by the stage that computes it, as is each value that a later stage reads.
-        owners = dict.fromkeys(loop.reads.state, 1)
-        for number, equations in enumerate(self.stages):
-            owners |= dict.fromkeys(eq.written_by(equations), number)
         factors = {
             id(a): (a, self.temporary(Place.CHUNK, a.aval.size)) for a in loop.writes.outputs[self.output_count :]
         }
-        kept = dict(factors)
-        for number, read in (1, eq.read_by(during, loop.writes.state)), (2, eq.read_by(after)):
-            for var in read:
-                if owners.get(var, number) < number and id(var) not in kept:
-                    kept[id(var)] = var, self.temporary(Place.CHUNK, var.aval.size)
-        stores: list[list[tuple[Atom, Buffer]]] = [[], [], []]
-        for atom, buffer in *kept.values(), *zip(loop.writes.outputs, outputs, strict=False):
-            stores[owners.get(atom, 2) if isinstance(atom, Var) else 2].append((atom, buffer))
-        stores[1] += [
-            (atom, Buffer(Place.NEXT, s.index, s.width)) for atom, s in zip(loop.writes.state, self.states, strict=True)
-        ]
-
         places = Place.CHUNK, Place.ROUND, Place.CHUNK
-        built = [self.stage(*arguments) for arguments in zip((before, during, after), stores, places, strict=True)]
+        before, during, after = map(self.stage, self.stages, self.stores(outputs, factors), places)
         sums = tuple(
             Total(next(self.indices), None if left is None else factors[id(left)][1], factors[id(right)][1])
             for left, right, _ in self.products
         )
         states = tuple(zip(self.starts, self.states, finals, strict=True))
         layout = self.itemsize, tuple(self.weights), states, tuple(outputs), tuple(self.temporaries)
-        return Program(*layout, built[0], built[1], built[2], sums, next(self.indices))
+        return Program(*layout, before, during, after, sums, next(self.indices))
 
-    def stage(self, equations: Equations, stores: list[tuple[Atom, Buffer]], place: Place) -> Stage:
+    def stores(self, outputs: list[Buffer], factors: dict[int, Destination]) -> list[list[Destination]]:
+        """What each stage stores: the results that it computes, and the values of its own that a later stage reads."""
+        loop, kept = self.loop, dict(factors)
+        owners = dict.fromkeys(loop.reads.state, DURING)
+        for number, equations in enumerate(self.stages):
+            owners |= dict.fromkeys(eq.written_by(equations), number)
+        reads = {DURING: eq.read_by(self.stages.during, loop.writes.state), AFTER: eq.read_by(self.stages.after)}
+        for number, read in reads.items():
+            for var in read:
+                if owners.get(var, number) < number and id(var) not in kept:
+                    kept[id(var)] = var, self.temporary(Place.CHUNK, var.aval.size)
+        stores: list[list[Destination]] = [[] for _ in self.stages]
+        for atom, buffer in *kept.values(), *zip(loop.writes.outputs, outputs, strict=False):
+            stores[owners.get(atom, AFTER) if isinstance(atom, Var) else AFTER].append((atom, buffer))
+        for atom, state in zip(loop.writes.state, self.states, strict=True):
+            stores[DURING].append((atom, Buffer(Place.NEXT, state.index, state.width)))
+        return stores
+
+    def stage(self, equations: Equations, stores: list[Destination], place: Place) -> Stage:
         stage = StageBuilder(functools.partial(self.temporary, place))
         self.homes = {atom: buffer for atom, buffer in reversed(stores) if isinstance(atom, Var) and buffer.is_scratch}
         homes = dict(self.homes)
@@ -200,10 +202,10 @@ class _Translation:
             has_home = result in self.homes and not self.is_narrow(result)
             buffer = self.homes.pop(result) if has_home else stage.temporary(dot.width)
             return stage.multiply(Matmul(buffer, vector, weight, dot.depth))
-        sums: list[Node] = []
+        sums: list[Node] = []  # several, so that their latencies overlap
         for k in range(dot.depth):
             factors = load(vector._replace(offset=vector.offset + k, inner=0)), load(Access(weight, k * dot.width))
-            sums.append(Node("mul", *factors) if len(sums) < 4 else Node("fmuladd", *factors, sums.pop(0)))
+            sums.append(Node("mul", *factors) if len(sums) < CHAINS else Node("fmuladd", *factors, sums.pop(0)))
         while len(sums) > 1:
             sums.append(Node("add", sums.pop(0), sums.pop(0)))
         return (Piece(sums[0], dot.width),)
