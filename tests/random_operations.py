@@ -42,7 +42,7 @@ def identity_with_rule(rule):
 halved_gradient = identity_with_rule(lambda cotangent: cotangent / 2)
 clipped_gradient = identity_with_rule(lambda cotangent: jnp.clip(cotangent, -0.3, 0.3))
 
-wrong_slope = jax.custom_jvp(lambda x: jnp.sin(x))
+wrong_slope = jax.custom_jvp(lambda x: jnp.sin(x) + 0.1)
 wrong_slope.defjvp(lambda primals, tangents: (wrong_slope(*primals), 0.3 * tangents[0]))
 
 sign_feedback = jax.custom_vjp(lambda x, matrix: x @ matrix)

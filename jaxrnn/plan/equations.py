@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 Atom = Any  # a Var or a Literal
@@ -45,7 +46,8 @@ def inline(
 ) -> tuple[Equations, tuple[Atom, ...]]:
     """Replaces `calls` by their bodies, and drops what `results` do not need.
 
-    The constants of a body are added to `constants`; without that, a call that has any stays whole.
+    The constants of a body are added to `constants`; without that, a call that has any stays whole, and casts
+    of integer literals are done at once, which suits a code generator that has no integers.
     """
     flat: list[JaxprEqn] = []
 
@@ -57,7 +59,11 @@ def inline(
             operands = renamed(equation.invars)
             body = equation.params.get(calls.get(equation.primitive.name, ""))
             values = getattr(body, "consts", ())
-            if body is None or (values and constants is None):
+            outputs: list[Atom]
+            if constants is None and _casts_integer_literal(equation, operands):
+                aval = equation.outvars[0].aval
+                outputs = [Literal(np.asarray(operands[0].val).astype(aval.dtype), aval)]
+            elif body is None or (values and constants is None):
                 outputs = [Var(var.aval) for var in equation.outvars]
                 flat.append(equation.replace(invars=operands, outvars=outputs))
             else:
@@ -70,6 +76,11 @@ def inline(
 
     results = expand(equations, results, {})
     return needed(flat, results), tuple(results)
+
+
+def _casts_integer_literal(equation: JaxprEqn, operands: Sequence[Atom]) -> bool:
+    is_cast = equation.primitive.name in ("convert_element_type", "pvary")
+    return is_cast and isinstance(operands[0], Literal) and operands[0].aval.dtype.kind == "i"
 
 
 def variables(atoms: Iterable[Atom]) -> dict[Var, None]:

@@ -82,6 +82,13 @@ def test_a_float_that_is_written_as_its_bits():
     assert_close(jaxrnn.scan(cell_of(lambda _, h, x: scaled(h + x)), XS[0, :2])[0], XS[0, 0] / 4 + XS[0, 1] / 2)
 
 
+def test_an_integer_literal_inside_a_custom_rule_takes_the_kernel():
+    floored = jax.custom_jvp(lambda x: jnp.where(x > 0, x, -1))
+    floored.defjvps(lambda tangent, *_: tangent)
+    _, ys = jaxrnn.scan(cell_of(lambda _, h, x: floored(0 * h + x)), XS, backend="kernel")
+    assert_close(ys, np.where(XS > 0, XS, -1))
+
+
 def test_a_broadcast_that_also_transposes():
     def step(_, h, x):
         return x, lax.broadcast_in_dim(jnp.outer(h, x), (2, 3, 3), (2, 1))
@@ -126,7 +133,7 @@ def infinite_threshold(params, h, x):
 
 def rule_on_a_norm(params, h, x):
     new = elman(params, h, x)
-    return new, (new, clipped_gradient(jnp.linalg.norm(h)))
+    return new, (new, clipped_gradient(jnp.linalg.norm(new - new)))
 
 
 @pytest.mark.parametrize("step", [infinite_output, infinite_threshold, rule_on_a_norm])

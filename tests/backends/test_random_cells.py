@@ -71,7 +71,10 @@ def test_the_operations_reach_all_that_the_kernel_has(monkeypatch):
             monkeypatch.setitem(table, name, noting(name, function))
     small = Trial((), input_width=3, batch=(2,), steps=2, given=(), hurried=True)
     trials = [small.replace(recipes=tuple(map(alone, list(SUPPORTED)[part::3]))) for part in range(3)]
-    for trial in *trials, small.replace(recipes=(alone("relu"),), wrapper="shard_map", compiled=True):
+    for trial in (
+        *trials,
+        small.replace(recipes=(alone("relu"), alone("forward rule")), wrapper="shard_map", compiled=True),
+    ):
         assert compare(trial)["kernel"] == len(trial.recipes)
     assert {*operations.RULES, *maths.FUNCTIONS} - reached == NEWER.keys() - SUPPORTED.keys()
 
