@@ -1,7 +1,7 @@
 """Comparing every back end with the definition on a trial of random cells, and shrinking a trial that fails.
 
 A compiled trial runs as a user's program does. Any other is traced once for "reference" and once for "auto", and NumPy
-evaluates the traces, with each loop expanded as it is lowered: into the plan on `lax.scan`, or into a kernel's call.
+evaluates the traces, with each loop replaced by the JAX code that its back end lowers it to.
 """
 
 import collections
@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from support import random_like, widened
 
-from jaxrnn.backends import cpu
+from jaxrnn.backends import cpu, parallel, scan, unrolled
 from jaxrnn.backends.cpu import engine, target
 from jaxrnn.core import lowering, primitive
 
@@ -64,8 +64,8 @@ class Runs:
         arguments = arguments or self.arguments
         if self.trial.compiled:
             return widened(self.compiled(backend)(*arguments))
-        traced = self.traced("auto" if backend == "scan" else backend)
-        expansions = {primitive.loop_p.name: functools.partial(_lowered, with_kernel=backend == "auto")}
+        traced = self.traced("auto" if backend in ("scan", "unrolled") else backend)
+        expansions = {primitive.loop_p.name: functools.partial(_lowered, backend)}
         arrays = interpreter.evaluate(traced.jaxpr, jax.tree.leaves(arguments), expansions)
         return widened(jax.tree.unflatten(jax.tree.structure(traced.out_info), arrays))
 
@@ -82,10 +82,11 @@ class Runs:
         return {path: max(each[path] for each in moved) for path in moved[0]}
 
 
-def _lowered(loop, backend, levels, with_kernel):
-    if with_kernel and cpu.obstacle(loop, insist=True) is None:
-        return functools.partial(cpu.run, loop, levels)
-    return functools.partial(lowering.plain, loop=loop, levels=levels)
+def _lowered(wanted, **params):
+    """The JAX function that a loop is lowered to. "unrolled" is what "scan" is on an accelerator."""
+    rule, backend = (lowering.portably, "scan") if wanted == "unrolled" else (lowering.for_cpu, wanted)
+    with mock.patch.multiple(lowering, lowered=lambda run, *_: run, _context_obstacle=lambda *_: None):
+        return rule(None, **params | {"backend": backend})
 
 
 def errors(actual, expected):
@@ -105,22 +106,24 @@ def errors(actual, expected):
 def compare(trial):
     """Raises `Mismatch`, or returns how many cells ran in what way.
 
-    They count for the "kernel" if "auto" gave it every loop, forward and backward.
+    They count for a back end only if it was seen to run, and for the "kernel" only if it ran every loop of "auto".
     """
-    runs, ways = Runs(trial, np.float32), ["cells", "compiled" if trial.compiled else "interpreted"]
+    runs, is_alone = Runs(trial, np.float32), len(trial.recipes) == 1
+    ways = {"cells": True, "alone": is_alone, "compiled": trial.compiled, "hurried": trial.hurried}
     with _watched(cpu, "obstacle") as asked, _watched(cpu, "run") as ran, _hurry(trial.hurried):
-        actual = {backend: runs.results(backend) for backend in ("scan", "auto")}
-    ways += ["kernel"] * (ran.call_count == asked.call_count > 0) + ["hurried"] * trial.hurried
-    ways += ["alone"] * (len(trial.recipes) == 1)
-    if all(recipe.linear for recipe in trial.recipes):
-        actual["parallel"] = runs.results("parallel")
-        ways.append("parallel")
+        actual = {"auto": runs.results("auto")}
+    ways["kernel"] = ran.call_count == asked.call_count > 0
+    others = {"scan": scan} | ({"unrolled": unrolled} if is_alone and not trial.compiled else {})
+    others |= {"parallel": parallel} if all(recipe.linear for recipe in trial.recipes) else {}
+    for backend, module in others.items():
+        with _watched(module, "run") as ran:
+            actual[backend], ways[backend] = runs.results(backend), ran.called
     expected = runs.results("reference")
     for backend, results in actual.items():
         if large := _above_tolerance(results, expected, np.float32):
             _require_rounding(runs, backend, large)
-            ways.append("rerun in float64")
-    return collections.Counter(dict.fromkeys(ways, len(trial.recipes)))
+            ways["rerun in float64"] = True
+    return collections.Counter({way: len(trial.recipes) for way, holds in ways.items() if holds})
 
 
 def _watched(module, name):

@@ -136,7 +136,7 @@ def _round(params, x):
     return np.rint(x) if to_even else np.trunc(x + np.copysign(0.5, x))
 
 
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
 CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 SAME_NAMES = "abs add cbrt ceil cos cosh exp exp2 expm1 floor log log1p log2 sign sin sinh sqrt square tan tanh"
 SAME_NAMES += " acos acosh asin asinh atan atan2 atanh pow"

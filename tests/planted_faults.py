@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn.backends import parallel
 from jaxrnn.backends.cpu import engine, maths, passes, program, translate
 from jaxrnn.core import primitive
 from jaxrnn.plan import derivative, merging
@@ -54,6 +55,10 @@ def cotangents_not_carried_through_time(_, loop, values):
     return set()
 
 
+def maps_composed_in_the_wrong_order(compose, first, second):
+    return compose(second, first)
+
+
 # Each takes the function that it replaces, and then that function's arguments.
 FAULTS = {
     inexact_sigmoid: (maths.FUNCTIONS, "logistic"),
@@ -65,6 +70,7 @@ FAULTS = {
     custom_rules_ignored: (derivative, "differentiate"),
     joined_matmuls_split_in_the_wrong_order: (merging, "_one_matmul"),
     cotangents_not_carried_through_time: (Loop, "fed_by"),
+    maps_composed_in_the_wrong_order: (parallel, "_compose"),
 }
 
 
