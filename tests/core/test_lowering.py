@@ -5,7 +5,7 @@ import conformance
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compute_on import compute_on
+from jax.experimental import compute_on
 from support import total
 
 import jaxrnn
@@ -99,8 +99,10 @@ def test_unused_outputs_take_no_memory(backend):
 
 def test_work_offloaded_from_an_accelerator_does_not_call_the_cpu_kernel():
     def text(function, platform):
-        traced = jax.jit(function).trace(LSTM, np.zeros((2, 4, len(LSTM.input_weight)), np.float32))
+        traced = jax.jit(function).trace(LSTM.layer, LSTM.inputs(np.random.default_rng(0), 2, 4))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
     assert "@jaxrnn_" in text(jaxrnn.scan, "cpu")
-    assert "@jaxrnn_" not in text(compute_on("device_host")(jax.jit(jaxrnn.scan)), "cuda")
+    offload = getattr(compute_on, "compute_on2", compute_on.compute_on)  # which newer versions of JAX rename
+    on_host = offload(jaxrnn.scan, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    assert "@jaxrnn_" not in text(on_host, "cuda")
