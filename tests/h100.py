@@ -42,8 +42,8 @@ def device():
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
 
 
-def compiled(function, *arguments, **options):
-    """`jax.jit(function, **options)`, compiled for arrays like `arguments`."""
-    placement = jax.sharding.NamedSharding(jax.sharding.Mesh([device()], ("only",)), jax.P())
+def compiled(function, *arguments, axis="only", **options):
+    """`jax.jit(function, **options)`, compiled for arrays like `arguments` on a mesh with one `axis`."""
+    placement = jax.sharding.NamedSharding(jax.sharding.Mesh([device()], (axis,)), jax.P())
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placement), arguments)
     return jax.jit(function, **options).lower(*shapes).compile()

@@ -24,6 +24,8 @@ from jaxrnn.plan import direct
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Arrays, Loop, Operands, Results
 
+Parts = dict[int, jax.Array]  # by their places in the state
+
 LINEAR = {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "pvary", "select_n"}
 LARGEST_GAIN = 16  # by which any run of steps may multiply the state
 
@@ -34,7 +36,7 @@ class NotAffine(Exception):
 
 class Map(NamedTuple):
     slopes: dict[tuple[int, int], jax.Array]
-    offsets: dict[int, jax.Array]
+    offsets: Parts
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -98,7 +100,7 @@ def _in_every_copy(flag: jax.Array) -> jax.Array:
 _in_every_copy.def_vmap(lambda _size, _mapped, flags: (_in_every_copy(flags.all()), False))
 
 
-def _states_before_each_step(loop: Loop, operands: Operands) -> dict[int, jax.Array]:
+def _states_before_each_step(loop: Loop, operands: Operands) -> Parts:
     """For the parts that the step reads. They are finite only if they can be trusted."""
     live, pairs = operands.live, _couplings(loop)
     if not pairs:
@@ -107,22 +109,38 @@ def _states_before_each_step(loop: Loop, operands: Operands) -> dict[int, jax.Ar
     if live is not None:  # a masked step is the identity, and its slopes and offsets came back as zeros
         slopes = {(i, j): select(live, slope, 1) if i == j else slope for (i, j), slope in slopes.items()}
 
+    def delayed(first: Any, rest: Any) -> Any:
+        def join(first: jax.Array, rest: jax.Array) -> jax.Array:
+            return jnp.concatenate([rest[:, 1:], first] if loop.reverse else [first, rest[:, :-1]], axis=1)
+
+        return jax.tree.map(join, first, rest)
+
     # With the starting state as a first, constant map, the offsets of the composed maps are the states.
-    start = Map(
-        jax.tree.map(lambda a: jnp.zeros_like(a[:, :1]), slopes), {i: operands.state[i][:, None] for i in offsets}
-    )
-    maps = jax.tree.map(
-        lambda first, rest: jnp.concatenate([rest[:, 1:], first] if loop.reverse else [first, rest[:, :-1]], axis=1),
-        start,
-        Map(slopes, offsets),
-    )
-    return jax.lax.associative_scan(_compose, maps, reverse=loop.reverse, axis=1).offsets
+    start = {i: operands.state[i][:, None] for i in offsets}
+    slopes = delayed(jax.tree.map(lambda slope: jnp.zeros_like(slope[:, :1]), slopes), slopes)
+
+    def solved(offsets: Parts) -> Parts:
+        return jax.lax.associative_scan(_compose, Map(slopes, offsets), reverse=loop.reverse, axis=1).offsets
+
+    # Slopes and offsets lose digits that the step as it is written keeps, as in h + 1e-5 * (x - h). So the step is
+    # taken from each state, and what the next state misses it by is carried forward as a correction.
+    rough = solved(delayed(start, offsets))
+    new = _steps_from(loop.replace(writes=Results(loop.writes.state, ())), operands, rough).state
+    stepped = {i: new[i] if live is None else select(live, new[i], rough[i]) for i in rough}
+    return jax.tree.map(jnp.add, rough, solved(jax.tree.map(jnp.subtract, delayed(start, stepped), rough)))
 
 
-def _results(loop: Loop, operands: Operands, states: dict[int, jax.Array]) -> Results:
+def _steps_from(loop: Loop, operands: Operands, states: Parts) -> Results:
+    """Every step at once, each from its own state. The new states have a time axis too."""
     reads = loop.reads._replace(state=(), inputs=(*loop.reads.inputs, *(loop.reads.state[i] for i in states)))
     arrays = operands._replace(state=(), inputs=(*operands.inputs, *states.values()))
-    results = loop.results(_at_once(loop.replace(reads=reads, writes=Results((), loop.writes.flat())), arrays))
+    writes = loop.writes.flat()
+    at_once = loop.replace(equations=eq.needed(loop.equations, writes), reads=reads, writes=Results((), writes))
+    return loop.results(_at_once(at_once, arrays))
+
+
+def _results(loop: Loop, operands: Operands, states: Parts) -> Results:
+    results = _steps_from(loop, operands, states)
     if (live := operands.live) is None:
         return results._replace(state=tuple(new[:, 0 if loop.reverse else -1] for new in results.state))
     finals = (direct.first_live(new, live, not loop.reverse) for new in results.state)
@@ -139,7 +157,7 @@ def _maps_of_steps(loop: Loop, operands: Operands, pairs: list[tuple[int, int]])
     equations = eq.needed(loop.equations, writes)
 
     def one_step(reads: Operands) -> Map:
-        def new_state(state: Arrays) -> dict[int, jax.Array]:
+        def new_state(state: Arrays) -> Parts:
             known = dict(zip(loop.reads._replace(state=()).flat(), reads.flat(), strict=True))
             known |= {loop.reads.state[i]: part for i, part in zip(parts, state, strict=True)}
             return dict(zip(parts, eq.evaluate(equations, known, writes), strict=True))
@@ -163,11 +181,11 @@ def _compose(first: Map, second: Map) -> Map:
         for (i, j), slope in second.slopes.items()
     }
 
-    def through(i: int, earlier: dict[int, jax.Array]) -> Any:
+    def through(i: int, earlier: Parts) -> Any:
         terms = (slopes[i, k] * value.astype(slopes[i, k].dtype) for k, value in earlier.items() if (i, k) in slopes)
         return functools.reduce(jax.lax.add, terms)
 
-    def column(j: int) -> dict[int, jax.Array]:
+    def column(j: int) -> Parts:
         return {k: slope for (k, source), slope in first.slopes.items() if source == j}
 
     return Map(

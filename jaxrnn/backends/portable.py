@@ -29,8 +29,10 @@ def choose(loop: Loop, backend: str, copies: int = 1) -> tuple[str, str]:
 def _against_parallel(loop: Loop, copies: int) -> str | None:
     if not all(isinstance(size, int) for size in (loop.batch, loop.steps, copies)):
         return "its shape is symbolic"
-    if any(eq.is_inexact(var) and var.aval.dtype != widened(var.aval.dtype) for var in loop.reads.state):
-        return "its state has half precision, in which the order of the steps shows"
+    _, of_state = eq.partition(eq.needed(loop.equations, loop.writes.state), loop.reads.state)
+    types = {var.aval.dtype for var in (*loop.reads.state, *eq.written_by(of_state)) if eq.is_inexact(var)}
+    if any(dtype != widened(dtype) for dtype in types):
+        return "its state passes through half precision, in which the order of the steps shows"
     step = copies * loop.batch * parallel.map_size(loop)
     if loop.steps < FEWEST_STEPS:
         return "it is short"

@@ -42,8 +42,7 @@ def lowered(run: Callable[..., Any], loop: Loop, context: Any, values: Any) -> A
 def portably(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
     if backend == "kernel":
         raise refusal(NO_KERNEL)
-    copies = math.prod(size for size, _ in levels)
-    run = on_flat_arrays(functools.partial(portable.run, loop, backend, copies=copies), loop, levels)
+    run = on_flat_arrays(functools.partial(portable.run, loop, backend, copies=_copies(levels)), loop, levels)
     return lowered(run, loop, context, values)
 
 
@@ -51,7 +50,7 @@ def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels
     if backend == "parallel":
         return portably(context, *values, loop=loop, backend=backend, levels=levels)
     run: Callable[..., Any] = functools.partial(plain, loop=loop, levels=levels)
-    if backend != "scan" and all(size for size, _ in levels):
+    if backend != "scan" and _copies(levels) != 0:
         reason = _context_obstacle(context, "cpu") or cpu.obstacle(loop, insist=backend == "kernel")
         if reason is None:
             run = functools.partial(cpu.run, loop, levels)
@@ -62,14 +61,19 @@ def for_cpu(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels
 
 def for_cuda(context: Any, *values: Any, loop: Loop, backend: str, levels: Levels) -> Any:
     """The kernel has not run on a device, so it is taken only when asked for."""
-    if backend != "kernel" or not all(size for size, _ in levels):
+    if backend != "kernel" or _copies(levels) == 0:
         return portably(context, *values, loop=loop, backend=backend.replace("kernel", "scan"), levels=levels)
     if reason := _context_obstacle(context, "cuda"):
         raise refusal(reason)
+    run = on_flat_arrays(functools.partial(gpu.run, loop, copies=_copies(levels)), loop, levels)
     try:
-        return lowered(on_flat_arrays(functools.partial(gpu.run, loop), loop, levels), loop, context, values)
+        return lowered(run, loop, context, values)
     except gpu.Unsupported as error:
         raise refusal(str(error)) from None
+
+
+def _copies(levels: Levels) -> int:
+    return math.prod(size for size, _ in levels)
 
 
 def _context_obstacle(context: Any, platform: str) -> str | None:

@@ -97,6 +97,22 @@ def test_encode_takes_an_output_that_is_not_affine():
     assert_close(jaxrnn.encode(cell, xs, lengths=[2, 0], backend="parallel"), [[9], [0]])
 
 
+def test_a_slow_average_keeps_the_digits_of_its_rate():
+    cell = jaxrnn.as_cell(lambda rate, h, x: (h + rate * (x - h), ()), np.float32(1e-5), lambda _: jnp.ones(1))
+    state, _ = jaxrnn.scan(cell, np.zeros((30_000, 1), np.float32), backend="parallel")
+    assert_close(state, [(1 - 1e-5) ** 30_000])
+
+
+def test_differences_of_large_inputs_do_not_cancel():
+    def step(_, state, x):
+        trend = 0.9 * state[1] + (x - state[0])
+        return (x, trend), trend
+
+    cell = jaxrnn.as_cell(step, (), lambda _: (jnp.float32(1e6), jnp.float32(0)), input_rank=0)
+    xs = np.float32(1e6) + np.arange(1, 41, dtype=np.float32) / 8
+    assert_close(jaxrnn.scan(cell, xs, backend="parallel")[1], (1 - 0.9 ** np.arange(1, 41)) / 0.8)
+
+
 def test_it_stays_accurate_over_100_000_steps():
     from scipy import signal
 

@@ -67,8 +67,12 @@ def test_where_auto_takes_the_associative_scan(rows, steps, copies, scans):
     assert program.as_text().count("stablehlo.case") == scans
 
 
-def test_auto_keeps_the_order_of_a_half_precision_sum():
-    cell = jaxrnn.as_cell(lambda _, h, x: (h + x,) * 2, (), lambda _: np.zeros(1, "bfloat16"))
+@pytest.mark.parametrize("stored_as", ["bfloat16", "float32"])
+def test_auto_keeps_the_order_of_a_half_precision_sum(stored_as):
+    def step(_, h, x):
+        return ((h.astype(x.dtype) + x).astype(stored_as),) * 2
+
+    cell = jaxrnn.as_cell(step, (), lambda _: np.zeros(1, stored_as))
     assert "stablehlo.case" not in jax.jit(jaxrnn.scan).lower(cell, np.ones((512, 1), "bfloat16")).as_text()
 
 

@@ -90,7 +90,7 @@ def test_a_matmul_algorithm_is_honoured():
         assert "F64_F64_F64" in jaxrnn.explain(cell, XS).entries[0].reason
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "highest"])
+@pytest.mark.parametrize("precision", ["bfloat16", "highest", "F32_F32_F32"])
 def test_a_matmul_precision_keeps_the_kernel_and_float32_as_on_any_cpu(precision, expected):
     with jax.default_matmul_precision(precision):
         assert_close(jax.jit(gradient())(CELL, XS), expected)

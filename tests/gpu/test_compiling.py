@@ -76,10 +76,27 @@ def test_a_cluster_under_vmap_with_64_bit_types_enabled():
     assert kernels(compiled(cell, transform=lambda f: jax.vmap(jax.vmap(f, axes), axes))) == 2
 
 
-def test_under_shard_map():
-    mesh, rows = jax.sharding.Mesh([h100.device()], ("only",)), jax.P("only")
-    sharded = jax.shard_map(mesh=mesh, in_specs=(jax.P(), rows, rows, rows), out_specs=jax.P())
-    assert kernels(compiled(cell_of("Elman", 64), transform=sharded)) == 2
+def test_under_shard_map_with_an_axis_named_like_one_of_the_kernels():
+    mesh, rows = jax.sharding.Mesh([h100.device()], ("group",)), jax.P("group")
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), rows), out_specs=jax.P())
+    @jax.grad
+    def gradient(cell, xs):
+        return (jaxrnn.scan(cell, xs, backend="kernel")[1] ** 2).sum()
+
+    assert (
+        kernels(h100.compiled(gradient, cell_of("Elman", 64), np.zeros((8, 4, 32), "f"), axis="group").as_text()) == 2
+    )
+
+
+def test_a_matmul_of_a_vector_with_a_constant_segment():
+    def outputs(weight, xs):
+        def step(weight, h, x):
+            return (jnp.tanh(jax.lax.pad(h, np.float32(0), [(0, 64, 0)]) @ weight + x),) * 2
+
+        return jaxrnn.scan(jaxrnn.as_cell(step, weight, lambda _: np.zeros(64, "f")), xs, backend="kernel")
+
+    assert kernels(h100.compiled(outputs, np.zeros((128, 64), "f"), np.zeros((8, 4, 64), "f")).as_text()) == 1
 
 
 @pytest.mark.parametrize(

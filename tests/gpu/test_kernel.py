@@ -96,7 +96,7 @@ WIDE = [
 WIDER = [
     ("Elman", 256, BFLOAT16, Parts.BLOCK, False),
     ("LayerNormLSTM", 100, "highest", Parts.CLUSTER, True),
-    ("ProjectedLSTM", 200, "default", Parts.CLUSTER, False),
+    ("ProjectedLSTM", 200, "default", Parts.CLUSTER, True),
     ("LSTM", 256, BFLOAT16, Parts.CLUSTER, False),
     ("LSTM", 256, "highest", Parts.CLUSTER, True),
     ("LSTM", 512, BFLOAT16, Parts.CLUSTER, True),
@@ -155,6 +155,20 @@ def test_infinities_and_nans_pass_through_a_matmul_in_their_own_rows():
     np.testing.assert_allclose(actual, state @ weight, atol=1e-5)
 
 
+def test_the_largest_float_is_not_rounded_to_infinity():
+    cell = jaxrnn.as_cell(lambda w, h, _: (h @ w + h[0] / 4, ()), np.eye(3, dtype="f") / 2, jnp.diag, input_rank=0)
+    state = np.full(3, np.finfo(np.float32).min)
+    np.testing.assert_allclose(scanned(cell, np.zeros(1), state=state)[0], 0.75 * state, rtol=1e-3)
+
+
+def test_a_choice_of_three_is_refused():
+    def step(_, h, x):
+        return lax.select_n(np.int32(1), h, h + x, 3 * h), ()
+
+    with pytest.raises(Exception, match="the GPU kernel has no select_n of int32"):
+        scanned(jaxrnn.as_cell(step, (), lambda _: np.ones(3, np.float32)), normal(2, 3))
+
+
 def test_half_precision_weights_and_state():
     weight, state = (normal(*shape).astype(jnp.bfloat16) / 4 for shape in ((20, 20), (3, 20)))
     actual, _ = scanned(multiplying(weight), np.zeros((3, 2)), state=state)
@@ -169,7 +183,9 @@ def test_every_elementwise_function_agrees_with_xla():
     used = {equation.primitive.name for equation in eq.trace(cell, state, 0).equations}
     assert maths.FUNCTIONS.keys() - used <= {"one_minus_square", "fma", "log2"}  # which only newer versions of JAX have
     actual, _ = scanned(cell, np.zeros((2, 1)), state=state)
-    for name, (expected, _) in jax.jit(cell)(state, 0)[0].items():
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, XLA skips a rounding that is followed by a widening
+        expectations, _ = jax.jit(cell)(state, 0)
+    for name, (expected, _) in expectations.items():
         np.testing.assert_allclose(actual[name][0], expected, rtol=1e-5, atol=1e-37, err_msg=name)
 
 

@@ -23,7 +23,7 @@ ATTEMPTS = 50
 def draw_trial(seed):
     """One cell. Where the draw makes it wide, its parts have to meet."""
     rng = np.random.default_rng(seed)
-    width = int(rng.choice([3, 12, 12, 40, 70]))
+    width = int(rng.choice([3, 12, 40, 64, 70]))
     recipe = random_cells.draw_recipe(rng, width, "supported", 6)
     trial = random_cells.draw_trial(seed)
     batch = trial.batch if np.prod(trial.batch) < 20 else (9,)

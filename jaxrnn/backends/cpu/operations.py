@@ -32,7 +32,7 @@ def check(equation: JaxprEqn) -> None:
         raise Unsupported(f"has no {name}")
     if name == "dot_general" and equation.outvars[0].aval.dtype == bool:
         raise Unsupported("has no matmul of booleans")
-    if isinstance(algorithm := equation.params.get("precision"), jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+    if (algorithm := equation.params.get("precision")) and not _is_plain(algorithm, equation):
         raise Unsupported(f"has no matmul by the algorithm {algorithm}")
     if not _handles_bits(equation):
         for atom in atoms:
@@ -41,6 +41,14 @@ def check(equation: JaxprEqn) -> None:
     smallest = 0 if name in ("slice", "split", "concatenate", "pad") else 1
     if any(not isinstance(atom.aval.size, int) or atom.aval.size < smallest for atom in atoms):
         raise Unsupported(f"has no {name} on arrays of empty or unknown shape")
+
+
+def _is_plain(precision: Any, dot: JaxprEqn) -> bool:
+    """Whether a CPU multiplies in the operands' own type at this precision."""
+    if not isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return True
+    types = {atom.aval.dtype.name for atom in dot.invars}
+    return precision == jax.lax.DotAlgorithmPreset.F32_F32_F32 and types == {"float32"}
 
 
 def _handles_bits(equation: JaxprEqn) -> bool:

@@ -21,10 +21,13 @@ __all__ = ["Unsupported", "obstacle", "run"]
 
 OLDEST_JAX = (0, 11, 2)
 HOPPER = "9.0"
+MOST_COPIES = 2**16 - 1  # CUDA's limit for each axis of a grid but one
 
 
-def run(loop: Loop, operands: Operands) -> Results:
-    """The results of `loop`. Raises `Unsupported`."""
+def run(loop: Loop, operands: Operands, copies: int = 1) -> Results:
+    """The results of `loop`, of which `vmap` runs so many `copies`. Raises `Unsupported`."""
+    if copies > MOST_COPIES:
+        raise Unsupported(f"takes up to {MOST_COPIES} sets of weights under vmap, and this has {copies}")
     return scan.around(_launch, loop, operands, leaves=_leaves)
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import Literal, Var
 from jaxrnn.backends.gpu import maths
 from jaxrnn.backends.gpu.maths import Tile
 from jaxrnn.backends.gpu.placement import Placement
-from jaxrnn.backends.gpu.products import Multiplier, Scratch, tiles_of
+from jaxrnn.backends.gpu.products import GROUP, PART, Multiplier, Scratch, in_registers, stacked, tiles_of
 from jaxrnn.backends.gpu.program import ROWS, UNITS, Join, Map, Product, Program, Run, Widths
 from jaxrnn.plan.equations import Atom
 
@@ -32,7 +32,7 @@ class Arrays(NamedTuple):
 
 def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: Any, scratch: Sequence[Scratch]) -> None:
     program, loop = placed.program, placed.program.loop
-    mine = jax.lax.axis_index("group"), jax.lax.axis_index("part")
+    mine = jax.lax.axis_index(GROUP), jax.lax.axis_index(PART)
     scratch = [own._replace(chunks=ones) if own.chunks is None else own for own in scratch]
     arguments = zip(program.products, placed.streamed, reads.products, writes.products, scratch, strict=True)
     multipliers = {own[0].result: Multiplier(placed, *own) for own in arguments}
@@ -47,7 +47,7 @@ def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: A
 
     def store(step: Any, outputs: Tiles) -> None:
         if outputs:
-            writes.timed[*mine, time_of(step)] = _stacked(outputs)
+            writes.timed[*mine, time_of(step)] = stacked(outputs)
 
     def one_step(step: jax.Array, carried: tuple[Tiles, Tiles, Tiles]) -> tuple[Tiles, Tiles, Tiles]:
         state, inputs, outputs_before = carried
@@ -63,12 +63,12 @@ def body(placed: Placement, masked: bool, reads: Arrays, writes: Arrays, ones: A
             live = inputs[-1] != 0.0
             new = [jnp.where(live, *pair) for pair in zip(new, state, strict=True)]
             outputs = [jnp.where(live, tile, jnp.zeros_like(tile)) for tile in outputs]
-        return [*map(_in_registers, new)], coming, [*map(_in_registers, outputs)]
+        return [*map(in_registers, new)], coming, [*map(in_registers, outputs)]
 
     stand_ins = first[:1] * program.tiles(loop.writes.outputs)  # the first step stores them, and the second over them
     last, _, outputs = jax.lax.fori_loop(0, loop.steps, one_step, (first[:count], load(0), stand_ins))
     store(loop.steps - 1, outputs)
-    writes.once[mine] = _stacked(last)
+    writes.once[mine] = stacked(last)
 
 
 def _evaluate(
@@ -121,13 +121,5 @@ def _named(program: Program, variables: Iterable[Var], tiles: Iterable[Tile]) ->
     return {var: [next(remaining) for _ in program.widths(var)] for var in variables}
 
 
-def _in_registers(tile: Tile) -> Tile:
-    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
-
-
 def _load(reference: Any) -> Tiles:
     return tiles_of(plgpu.load(reference, layout=plgpu.Layout.WGMMA, optimized=False))
-
-
-def _stacked(tiles: Sequence[Tile]) -> jax.Array:
-    return _in_registers(jnp.concatenate([*map(_in_registers, tiles)]))

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxrnn.backends.gpu import kernel, products
 from jaxrnn.backends.gpu.kernel import Arrays
 from jaxrnn.backends.gpu.placement import Parts, Placement
+from jaxrnn.backends.gpu.products import GROUP, PART
 from jaxrnn.backends.gpu.program import ROWS, UNITS, Product, Program, Widths
 from jaxrnn.plan.equations import Atom
 from jaxrnn.plan.loop import Operands, Results
@@ -47,11 +48,11 @@ def run(placed: Placement, operands: Operands) -> Results:
 def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arrays:
     program, groups = placed.program, len(reads.once)
     grids: dict[Parts, dict[str, Any]] = {
-        Parts.APART: {"grid": (groups, program.parts), "grid_names": ("group", "part")},
-        Parts.BLOCK: {"num_threads": program.parts, "thread_name": "part"},
-        Parts.CLUSTER: {"cluster": (program.parts,), "cluster_names": ("part",)},
+        Parts.APART: {"grid": (program.parts, groups), "grid_names": (PART, GROUP)},  # only the last may be long
+        Parts.BLOCK: {"num_threads": program.parts, "thread_name": PART},
+        Parts.CLUSTER: {"cluster": (program.parts,), "cluster_names": (PART,)},
     }
-    grid: dict[str, Any] = {"grid": (groups,), "grid_names": ("group",), **grids[placed.parts]}
+    grid: dict[str, Any] = {"grid": (groups,), "grid_names": (GROUP,), **grids[placed.parts]}
     scratch = products.scratch(placed)
     structure = jax.tree.structure((reads, types))
 
@@ -64,7 +65,8 @@ def _call(placed: Placement, masked: bool, reads: Arrays, types: Arrays) -> Arra
     call = plgpu.kernel(
         jaxrnn_loop, out_type=jax.tree.leaves(types), scratch_types=scratch, compiler_params=options, **grid
     )
-    return jax.tree.unflatten(jax.tree.structure(types), call(*jax.tree.leaves(reads)))
+    with jax.enable_x64(False):  # indices must have 32 bits
+        return jax.tree.unflatten(jax.tree.structure(types), call(*jax.tree.leaves(reads)))
 
 
 def _by_part(array: jax.Array, widths: Widths, parts: int) -> jax.Array:

@@ -13,12 +13,18 @@ from jax.extend.core import JaxprEqn
 from jaxrnn.backends.gpu.program import Passes, Unsupported
 
 DROPPED_BITS = 13  # of a float32's mantissa, in a TF32
+LARGEST = 3.4e38  # which rounds to a finite TF32
+
+
+def _cleared(x: jax.Array, count: int, added: int = 0) -> jax.Array:
+    """`x` with zeros for its last `count` bits, after `added` is added to its bits."""
+    bits = lax.bitcast_convert_type(x, jnp.int32) + jnp.int32(added)
+    return lax.bitcast_convert_type(bits & jnp.int32(-1 << count), jnp.float32)
 
 
 def _to_tf32(x: jax.Array) -> jax.Array:
-    """Rounds to nearest, where a tensor core would cut the bits off. The carry could turn a NaN into zero."""
-    bits = lax.bitcast_convert_type(x, jnp.int32) + jnp.int32(1 << (DROPPED_BITS - 1))
-    return jnp.where(x == x, lax.bitcast_convert_type(bits & jnp.int32(-1 << DROPPED_BITS), jnp.float32), x)
+    """Rounds to nearest, where a tensor core would cut the bits off. A carry must not overflow, or clear a NaN."""
+    return jnp.where(abs(x) < LARGEST, _cleared(x, DROPPED_BITS, 1 << (DROPPED_BITS - 1)), x)
 
 
 def _terms(x: jax.Array, order: tuple[str, ...]) -> tuple[jax.Array, ...]:
@@ -37,9 +43,10 @@ def _thirds(x: jax.Array) -> tuple[jax.Array, ...]:
     """Three bfloat16 terms, which between them have all of a float32's bits."""
     terms = []
     for _ in range(3):
-        terms.append(x.astype(jnp.bfloat16))
-        taken = terms[-1].astype(jnp.float32)
-        x = jnp.where(abs(taken) < jnp.inf, x - taken, jnp.zeros_like(x))
+        is_finite = abs(x) < jnp.inf
+        leading = jnp.where(is_finite, _cleared(x, 16), x)
+        terms.append(leading.astype(jnp.bfloat16))
+        x = jnp.where(is_finite, x - leading, jnp.zeros_like(x))
     return tuple(terms)
 
 

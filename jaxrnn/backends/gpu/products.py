@@ -22,6 +22,7 @@ from jaxrnn.backends.gpu.placement import Parts, Placement
 from jaxrnn.backends.gpu.program import ROWS, UNITS, Product
 
 Index = jax.Array
+GROUP, PART = "jaxrnn group", "jaxrnn part"  # axes of the launch. An axis of a user's mesh would take a plainer name
 SWIZZLE = 128  # bytes
 
 
@@ -49,7 +50,7 @@ def scratch(placed: Placement) -> tuple[Any, list[Scratch]]:
             plgpu.Barrier(num_barriers=placed.ring),
             plgpu.Barrier(num_arrivals=program.parts, num_barriers=2)
             if placed.parts is Parts.BLOCK
-            else plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=2),
+            else plgpu.ClusterBarrier(collective_axes=(PART,), num_barriers=2),
         )
 
     has_sum = any(product.dot is None for product in program.products)
@@ -69,7 +70,17 @@ def mailbox(placed: Placement, product: Product, groups: int) -> jax.ShapeDtypeS
 
 
 def tiles_of(stack: jax.Array) -> list[Tile]:
-    return [stack[start : start + UNITS] for start in range(0, len(stack), UNITS)]
+    """Even a single tile is sliced, which drops the axes that `shard_map` marked its array with."""
+    return [jax.lax.slice(stack, (start, 0), (start + UNITS, ROWS)) for start in range(0, len(stack), UNITS)]
+
+
+def in_registers(tile: Tile) -> Tile:
+    """Spread over the threads as a tensor core leaves it, which a tile that is one number is not."""
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+
+
+def stacked(tiles: Sequence[Tile]) -> jax.Array:
+    return in_registers(jnp.concatenate([*map(in_registers, tiles)]))
 
 
 class Multiplier:
@@ -79,13 +90,13 @@ class Multiplier:
         self, placed: Placement, product: Product, streamed: int, weights: Any, mailbox: Any, scratch: Scratch
     ) -> None:
         self.program, self.product, self.streamed, self.scratch = placed.program, product, streamed, scratch
-        self.part = jax.lax.axis_index("part")
-        self.mailbox = None if mailbox is None else mailbox.at[jax.lax.axis_index("group")]
+        self.part = jax.lax.axis_index(PART)
+        self.mailbox = None if mailbox is None else mailbox.at[jax.lax.axis_index(GROUP)]
         warpgroup = self.part if mailbox is None else 0
         self.slots, self.loaded = scratch.chunks.at[warpgroup], scratch.loaded.at[warpgroup]
         self.chunks, self.ring = self.program.chunks(product), placed.ring
         if product.dot is None:
-            self.slots[0] = plgpu.layout_cast(jnp.ones((UNITS, UNITS), precision.SUM.dtype), plgpu.Layout.WGMMA)
+            self.slots[0] = in_registers(jnp.ones((UNITS, UNITS), precision.SUM.dtype))
             return
         self.weights = weights.at[self.part]
 
@@ -120,7 +131,7 @@ class Multiplier:
             tile if width == UNITS * self.program.parts else jnp.where(unit < width, tile, jnp.zeros_like(tile))
             for tile, width in zip(tiles, self.program.widths(self.product.vector), strict=True)
         ]
-        return jnp.concatenate(tiles) if self.product.dot else functools.reduce(jnp.add, tiles)
+        return stacked(tiles) if self.product.dot else functools.reduce(jnp.add, tiles)
 
     def gathered(self, turn: jax.Array, share: jax.Array) -> Any:
         """Every part's share, in shared memory.
@@ -132,8 +143,7 @@ class Multiplier:
         height = self.product.passes.terms * ROWS
         for index, term in enumerate(self.product.passes.vector_terms(share)):
             rows = vector.at[pl.ds(self.part * height + index * ROWS, ROWS)]
-            term = plgpu.layout_cast(term, plgpu.Layout.WGMMA)
-            rows.transpose((1, 0))[...] = plgpu.layout_cast(term, plgpu.Layout.WGMMA_TRANSPOSED)
+            rows.transpose((1, 0))[...] = plgpu.layout_cast(in_registers(term), plgpu.Layout.WGMMA_TRANSPOSED)
         plgpu.commit_smem()
         if self.program.parts == 1:
             return vector

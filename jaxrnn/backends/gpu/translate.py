@@ -47,7 +47,12 @@ def is_tile_by_tile(equation: JaxprEqn) -> bool:
 
 def _is_map(equation: JaxprEqn) -> bool:
     sizes = {1, equation.outvars[0].aval.size}
-    return equation.primitive.name in maths.FUNCTIONS and all(atom.aval.size in sizes for atom in equation.invars)
+    fits = all(atom.aval.size in sizes and atom.aval.dtype in TYPES for atom in equation.invars)
+    return equation.primitive.name in maths.FUNCTIONS and (fits or _converts_a_literal(equation))
+
+
+def _converts_a_literal(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "convert_element_type" and not eq.variables(equation.invars)
 
 
 def _operands(instruction: Instruction) -> Sequence[Atom]:
