@@ -172,11 +172,23 @@ def _defer(equations: Equations, cotangents: tuple[Atom, ...]) -> tuple[Equation
         maker = makers.get(var)
         name = maker.primitive.name if maker else None
         is_linear = maker and name in DEFERRED and all(isinstance(a, Var) and eq.is_inexact(a) for a in maker.invars)
-        if maker and is_linear:
+        if maker and (is_linear or _is_zero(var, makers)):
             deferred[id(maker)] = maker
-            pending += maker.invars
+            pending += eq.variables(maker.invars)
         elif name != "dot_general" and var.aval.ndim > 1 and var.aval.size > LARGEST_TERM:
             raise NoDerivative(f"the gradient of a weight of shape {var.aval.shape} comes from {name}, not a matmul")
         else:
             terms[var] = None
     return tuple(equation for equation in equations if id(equation) in deferred), tuple(terms)
+
+
+def _is_zero(atom: Atom, makers: dict[Var, JaxprEqn]) -> bool:
+    """Whether `atom` is what JAX gives as the cotangent of a weight that no derivative reaches."""
+    if not isinstance(atom, Var):
+        return bool(atom.val == 0)
+    maker = makers.get(atom)
+    return (
+        maker is not None
+        and maker.primitive.name in ("broadcast_in_dim", "pvary")
+        and _is_zero(maker.invars[0], makers)
+    )

@@ -145,6 +145,19 @@ def test_what_gets_no_cotangent_may_be_infinite(step):
     assert_close(slopes("auto"), slopes("reference"))
 
 
+def test_a_large_weight_that_only_an_unused_output_reads_has_a_zero_gradient():
+    def step(params, h, x):
+        new = elman(params, h, x)
+        return new, clipped_gradient(new @ params["large"])
+
+    cell = jaxrnn.as_cell(step, PARAMS | {"large": normal(3, 1500)}, zeros)
+    actual, expected = (
+        gradients(cell, name, counted=lambda results: results[0])[0] for name in ("kernel", "reference")
+    )
+    assert_close(actual, expected)
+    assert not actual[0].params["large"].any()
+
+
 def test_a_single_step_carries_no_cotangent_to_an_unused_state():
     def step(_, state, x):
         return (state[0] * x + state[1], jnp.linalg.norm(x - x)), ()
