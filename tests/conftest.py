@@ -25,7 +25,9 @@ if not platforms.startswith("cpu"):
     jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are those of float32
 elif "XLA_FLAGS" not in os.environ:  # XLA_FLAGS="" runs the tests on fully optimised code
     # Nearly all the time goes into compiling tiny programs, and these flags make that two to four times as quick.
-    older = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    # Together they miscompile a rare lax.scan, which the soak would meet.
+    is_hasty = jax.__version_info__ < (0, 11) and not os.environ.get("JAXRNN_SOAK")
+    older = " --xla_cpu_use_fusion_emitters=false" if is_hasty else ""
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + older
     jax.device_get(jax.jit(abs)(1))  # XLA reads its flags once, so subprocesses need not inherit them
     del os.environ["XLA_FLAGS"]
