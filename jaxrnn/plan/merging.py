@@ -65,8 +65,25 @@ def _fate(loop: Loop, dot: JaxprEqn) -> frozenset[Var] | None:
 
 def _is_transparent(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
-    is_rule_of_many = name in eq.ALL_CALLS and len(eq.variables((*equation.invars, *equation.outvars))) > 2
-    return name not in OPAQUE and not is_rule_of_many and all(map(eq.is_inexact, equation.outvars))
+    if name in OPAQUE or not all(map(eq.is_inexact, equation.outvars)):
+        return False
+    return name not in eq.ALL_CALLS or _hands_back_a_cotangent(equation)
+
+
+def _hands_back_a_cotangent(call: JaxprEqn) -> bool:
+    """Whether a custom rule with one operand and one result makes the operand's cotangent from the result's."""
+    operands = list(eq.variables(call.invars))
+    if len(operands) != 1 or len(call.outvars) != 1 or not eq.is_inexact(operands[0]):
+        return False
+
+    def pulled(x: jax.Array, cotangent: jax.Array) -> Any:
+        return jax.vjp(lambda x: eq.evaluate([call], {operands[0]: x}, call.outvars)[0], x)[1](cotangent)
+
+    try:
+        traced = eq.trace(pulled, *(eq.abstract(var.aval) for var in (*operands, *call.outvars)))
+    except Exception:  # a rule that fails must not stop a program that takes no gradient
+        return False
+    return traced.arguments[1] in eq.read_by(traced.equations, traced.results)
 
 
 def _reached(loop: Loop, equations: eq.Equations, source: Var) -> frozenset[Var]:

@@ -136,7 +136,16 @@ def rule_on_a_norm(params, h, x):
     return new, (new, clipped_gradient(jnp.linalg.norm(new - new)))
 
 
-@pytest.mark.parametrize("step", [infinite_output, infinite_threshold, rule_on_a_norm])
+cut_off = jax.custom_vjp(lambda x: jnp.nan_to_num(x, posinf=1, neginf=-1))
+cut_off.defvjp(lambda x: (cut_off(x), None), lambda *_: (None,))
+
+
+def infinite_behind_a_rule(params, h, x):
+    new = elman(params, h, x) + cut_off(h @ np.full((3, 3), np.inf, np.float32))
+    return new, (new,)
+
+
+@pytest.mark.parametrize("step", [infinite_output, infinite_threshold, infinite_behind_a_rule, rule_on_a_norm])
 def test_what_gets_no_cotangent_may_be_infinite(step):
     def slopes(backend):
         cell = jaxrnn.as_cell(step, PARAMS, zeros)
