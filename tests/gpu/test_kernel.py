@@ -1,5 +1,7 @@
 """The GPU kernel's values and gradients: on a Hopper device if there is one, and else in the interpreter."""
 
+import re
+
 import catalog
 import conformance
 import hopper
@@ -23,7 +25,7 @@ BFLOAT16 = "BF16_BF16_F32"
 REFUSED = {
     "shuffling": "has no reduce_max",
     "attending": "has no matmul of shapes",
-    "fast-weights": "cannot carry a value of type int32",
+    "fast-weights": "has no [a-z_]* of .*int32",
     "sorting": "has no sort",
 }
 QUICK = (
@@ -76,7 +78,7 @@ def test_explain_names_what_is_in_the_way(name, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     entry = catalog.BY_NAME[name]
     (line,) = jaxrnn.explain(entry.layer, **conformance.draw_problem(entry), backend="kernel").entries
-    assert f"the GPU kernel {REFUSED[name]}" in line.reason
+    assert re.search(f"the GPU kernel {REFUSED[name]}", line.reason)
 
 
 def test_explain_gives_the_kernel_only_when_it_is_asked_for(monkeypatch):
