@@ -32,8 +32,7 @@ def on_flat_arrays(run: Callable[[Operands], Results], loop: Loop, levels: Level
 
 def lowered(run: Callable[..., Any], loop: Loop, context: Any, values: Any) -> Any:
     """A program may be lowered outside the `jax.enable_x64` block in which a part of it was traced."""
-    equations, _ = eq.inline(loop.equations, loop.writes.flat(), eq.ALL_CALLS, None)
-    types = {var.aval.dtype for var in (*loop.reads.flat(), *eq.written_by(equations))}
+    types = {var.aval.dtype for var in (*loop.reads.flat(), *eq.written_by(loop.without_calls().equations))}
     is_wide = any(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype for dtype in types)
     with jax.enable_x64(jax.enable_x64.value or is_wide):
         return mlir.lower_fun(run)(context, *values)

@@ -72,6 +72,11 @@ class Loop:
         """Each variable that the step reads, with its array."""
         return dict(zip(self.reads.flat(), operands._replace(live=None).flat(), strict=True))
 
+    def without_calls(self) -> Loop:
+        """The same values with every call replaced by its body. Custom derivative rules are lost."""
+        equations, writes = eq.inline(self.equations, self.writes.flat(), eq.ALL_CALLS, None)
+        return self.replace(equations=equations, writes=self.results(writes))
+
     def fed_by(self, values: Collection[Var]) -> set[Var]:
         """The parts of the state as which a next step reads any of `values`."""
         pairs = zip(self.reads.state, self.writes.state, strict=True)

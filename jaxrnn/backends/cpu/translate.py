@@ -62,7 +62,8 @@ def translate(loop: Loop, inline_up_to: int = 0) -> Program:
 
 def _checked(loop: Loop) -> Loop:
     """`loop` with no calls left in it, once it is known to have only what a kernel has."""
-    equations, writes = eq.inline(loop.equations, loop.writes.flat(), eq.ALL_CALLS, None)
+    loop = loop.without_calls()
+    equations, writes = loop.equations, loop.writes.flat()
     if len(equations) > MOST_EQUATIONS:
         raise Unsupported(f"takes up to {MOST_EQUATIONS} operations a step, and this one has {len(equations)}")
     for equation in equations:
@@ -70,7 +71,7 @@ def _checked(loop: Loop) -> Loop:
     for atom in *loop.reads.flat(), *writes:
         if atom.aval.dtype not in operations.TYPES or atom.aval.size == 0:
             raise Unsupported(f"cannot carry a value of type {atom.aval.str_short()}")
-    return loop.replace(equations=equations, writes=loop.results(writes))
+    return loop
 
 
 class _Translation:

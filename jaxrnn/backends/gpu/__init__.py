@@ -7,8 +7,9 @@ Only the recurrence is in the kernel. XLA does the rest before and after it, on 
 
 from __future__ import annotations
 
+import functools
+
 import jax
-from jax.extend.core import JaxprEqn
 
 from jaxrnn.backends import scan
 from jaxrnn.backends.gpu import placement, translate
@@ -16,6 +17,7 @@ from jaxrnn.backends.gpu.program import Unsupported
 from jaxrnn.plan import direct
 from jaxrnn.plan import equations as eq
 from jaxrnn.plan.loop import Loop, Operands, Results
+from jaxrnn.plan.stages import Runner
 
 __all__ = ["Unsupported", "obstacle", "run"]
 
@@ -28,7 +30,7 @@ def run(loop: Loop, operands: Operands, copies: int = 1) -> Results:
     """The results of `loop`, of which `vmap` runs so many `copies`. Raises `Unsupported`."""
     if copies > MOST_COPIES:
         raise Unsupported(f"takes up to {MOST_COPIES} sets of weights under vmap, and this has {copies}")
-    return scan.around(_launch, loop, operands, leaves=_leaves)
+    return _around(_launch, loop, operands)
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -41,7 +43,7 @@ def obstacle(loop: Loop) -> str | None:
     def on_zeros() -> Results:
         axes = (), (loop.batch,), (loop.batch,), (loop.batch, loop.steps)
         zeros = [tuple(eq.zeros(var, *sizes) for var in group) for group, sizes in zip(loop.reads, axes, strict=False)]
-        return scan.around(check, loop, Operands(*zeros), leaves=_leaves)
+        return _around(check, loop, Operands(*zeros))
 
     try:
         jax.eval_shape(on_zeros)
@@ -50,11 +52,14 @@ def obstacle(loop: Loop) -> str | None:
     return None
 
 
-def _leaves(loop: Loop, equation: JaxprEqn) -> bool:
+def _around(run: Runner, loop: Loop, operands: Operands) -> Results:
     """All that can leave the loop does, except elementwise work for the state, whose results take memory to pass."""
-    if not translate.is_tile_by_tile(equation):
-        return True
-    return not any(equation is other for other in eq.needed(loop.equations, loop.writes.state))
+
+    @functools.cache
+    def staying(loop: Loop) -> set[int]:
+        return {id(e) for e in eq.needed(loop.equations, loop.writes.state) if translate.is_tile_by_tile(e)}
+
+    return scan.around(run, loop, operands, leaves=lambda loop, equation: id(equation) not in staying(loop))
 
 
 def _launch(loop: Loop, operands: Operands) -> Results:

@@ -23,8 +23,8 @@ MOST_EQUATIONS = 500  # more take too long to compile
 
 def translate(loop: Loop) -> Program:
     """Raises `Unsupported`."""
-    equations, writes = eq.inline(loop.equations, loop.writes.flat(), eq.ALL_CALLS, None)
-    loop = loop.replace(equations=equations, writes=loop.results(writes))
+    loop = loop.without_calls()
+    equations, writes = loop.equations, loop.writes.flat()
     if len(equations) > MOST_EQUATIONS:
         raise Unsupported(f"takes up to {MOST_EQUATIONS} operations a step, and this one has {len(equations)}")
     instructions = tuple(instruction for equation in equations for instruction in _instructions(loop, equation))
